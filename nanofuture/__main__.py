@@ -1,0 +1,28 @@
+"""`nanofuture hilp ...` runs `hilp.py ...` from an installed copy."""
+
+import runpy
+import sys
+from pathlib import Path
+
+
+def scripts() -> dict[str, Path]:
+    package = Path(__file__).parent
+    folder = package / "scripts" if (package / "scripts").is_dir() else package.parent  # a wheel, or a checkout
+    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+
+
+def run() -> None:
+    found = scripts()
+    name = sys.argv[1].removesuffix(".py") if len(sys.argv) > 1 else "--help"
+    usage = f"usage: nanofuture {{{','.join(found)}}} [--help] ..."
+    if name in ("-h", "--help"):
+        print(usage)
+    elif name not in found:
+        sys.exit(f"error: no script is named {name!r}; {usage}")
+    else:
+        sys.argv = sys.argv[1:]
+        runpy.run_path(str(found[name]), run_name="__main__")
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,91 @@
+"""Validation figures. docs/evaluation.md defines each."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from nanofuture.corpus import Corpus
+from nanofuture.decode import Sampler, generate
+from nanofuture.device import autocast, rank, ranks, summed, uncompiled
+from nanofuture.objective import Objective
+
+HORIZON = 8  # HiLP's evaluation horizon
+SAMPLE_TOKENS = 2**14  # what a method's own `evaluate` sees
+
+
+@contextmanager
+def evaluating(model: Objective) -> Iterator[None]:
+    training = model.training
+    with torch.no_grad(), autocast(model), uncompiled(model):
+        model.eval()
+        yield
+        model.train(training)
+
+
+def validate(model: Objective, corpus: Corpus, tokens: int = 0, head: str = "ntp") -> dict[str, float]:
+    """Loss and bits per byte over `tokens` of the validation split (0: all of it), then the method's own figures."""
+    lm, device = model.language_model(head), model.lm.head.weight.device
+    figures = {}
+    with evaluating(model):
+        if model.left_to_right:
+            totals = torch.zeros(3, dtype=torch.float64)
+            for batch in corpus.validation(model.cfg, tokens, rank(), ranks()):
+                valid, there = batch.valid(1), batch.to(device)
+                nats = lm.head.score(lm.states(there.inputs)[lm.reads], there.ahead(1))[0].cpu()[valid]
+                size = corpus.tokenizer.lengths[batch.ahead(1)[valid].numpy()].sum()
+                totals += torch.tensor([nats.double().sum().item(), len(nats), size], dtype=torch.float64)
+            total, count, size = summed(totals).tolist()
+            figures = {"val_loss": total / count, "val_bpb": total / size / math.log(2)}
+        return figures | model.evaluate([batch.to(device) for batch in corpus.validation(model.cfg, SAMPLE_TOKENS)])
+
+
+def draft_on_real_text(model: Objective, corpus: Corpus, tokens: int = 0) -> dict[str, float | list[float]]:
+    """For K = 1..8, a draft that read the true tokens, against the model itself K positions later."""
+    totals = torch.zeros(HORIZON, 4, dtype=torch.float64)
+    with evaluating(model):
+        for batch in corpus.validation(model.cfg, tokens):
+            batch = batch.to(model.lm.head.weight.device)
+            states = model.lm.states(batch.inputs)
+            true_nats, true_best = model.lm.head.score(states["h"], batch.ahead(1))
+            for k, h in enumerate(itertools.islice(model.draft(states, batch.ahead), HORIZON), 1):
+                nats, best = model.lm.head.score(h, batch.ahead(k + 1))
+                valid = batch.valid(k + 1)
+                columns = (valid, best == true_best.roll(-k, 1), nats, nats - true_nats.roll(-k, 1))
+                totals[k - 1] += torch.stack([column[valid].cpu().double().sum() for column in columns])
+    totals = totals[totals[:, 0] > 0]
+    match, rollout, excess = (totals[:, 1:] / totals[:, :1]).T.tolist()
+    average = {"avg_match": sum(match[:4]) / len(match[:4])} if match else {}
+    return {**average, "draft_match": match, "rollout_ce": rollout, "excess_ce": excess}
+
+
+def held_out_prompts(model: Objective, corpus: Corpus, n: int) -> list[list[int]]:
+    """The first quarter of n validation rows, evenly spread."""
+    T = model.cfg.seq_len
+    return [row for b in corpus.validation(model.cfg, n * T) for row in b.tokens[:, : max(T // 4, 1)].tolist()]
+
+
+def accepted_per_step(model: Objective, corpus: Corpus, temperature: float) -> float:
+    """Tokens gained per verifying pass in real decoding, the verifier's own token included."""
+    sampler = Sampler(temperature, banned=corpus.tokenizer.unusable(model.cfg.vocab_size))
+    budget, steps = min(model.cfg.seq_len // 2, 128), []
+    with evaluating(model):
+        for prompt in held_out_prompts(model, corpus, 16):
+            made = generate(model, prompt, budget + HORIZON + 2, sampler, HORIZON)
+            ends = [i for i, token in enumerate(made) if token.origin != "drafted"]
+            # The pass over the prompt had no draft, and the budget cuts the last drafts short.
+            steps += [end - start for start, end in itertools.pairwise(ends) if start <= budget]
+    return sum(steps) / len(steps)
+
+
+def effective_rank(latents: list[torch.Tensor]) -> float:
+    """How many directions these rows, each (n, D), really vary in: from D down to 0, which is a collapse.
+
+    exp(entropy of the covariance's spectrum), times the share of the rows' energy that is not a constant.
+    """
+    x = torch.cat(latents).cpu().double()
+    variances = torch.linalg.eigvalsh(x.T.cov(correction=0)).clamp(min=1e-30)
+    spread = torch.special.entr(variances / variances.sum()).sum().exp()
+    return (spread * variances.sum() / x.square().sum(1).mean()).item()
