@@ -50,21 +50,30 @@ class Batch:
         """x_t, (B, T)."""
         return self.tokens[:, :-1]
 
-    def ahead(self, k: int) -> Tensor:
-        """x_{t+k}, (B, T)."""
-        return shift(self.tokens, k)[:, :-1]
+    def ahead(self, k: int | Tensor) -> Tensor:
+        """x_{t+k}, (B, T). Offsets that broadcast to (B, T, n) give (B, T, n), here and in `valid`."""
+        return self._at(self.tokens, k)
 
-    def valid(self, k: int, prompt: bool = False) -> Tensor:
+    def valid(self, k: int | Tensor, prompt: bool = False) -> Tensor:
         """Whether x_{t+k} is a target for position t, (B, T).
 
         It must lie in the row and, beyond the next token, in t's document.
         Positions inside a task's prompt count only with `prompt`.
         """
-        T = self.tokens.size(1) - 1
-        valid = (torch.arange(T, device=self.tokens.device) + k <= T).expand(len(self), T)
-        if k > 1:
-            valid = valid & (shift(self.document, k) == self.document)[:, :-1]
-        return valid if prompt else valid & self.scored[:, 1:] & shift(self.scored, k)[:, :-1]
+        t = torch.arange(self.tokens.size(1) - 1, device=self.tokens.device)
+        last, document, scored = len(t), self.document[:, :-1], self.scored[:, 1:]
+        if isinstance(k, Tensor):
+            t, document, scored = t[:, None], document[..., None], scored[..., None]
+        valid = (t + k <= last) & ((self._at(self.document, k) == document) | (k == 1))
+        return valid if prompt else valid & scored & self._at(self.scored, k)
+
+    @staticmethod
+    def _at(x: Tensor, k: int | Tensor) -> Tensor:
+        if not isinstance(k, Tensor):
+            return shift(x, k)[:, :-1]
+        index = (torch.arange(x.size(1) - 1, device=x.device)[:, None] + k).clamp(max=x.size(1) - 1)
+        index = index.expand(len(x), -1, -1)
+        return x.gather(1, index.flatten(1)).view(index.shape)
 
     def random(self) -> Tensor:
         """Uniform noise in [0, 1), (B, T). It belongs to the row, so resuming or splitting a batch cannot change it."""

@@ -14,13 +14,13 @@ from typing import Any
 
 from nanofuture.corpus import open_corpus
 from nanofuture.decode import Sampler, can_draft, generate, prompt_ids
-from nanofuture.device import machine_flags, pick_device, process_group, rank
+from nanofuture.device import machine_flags, pick_device, process_group, rank, tune_process
 from nanofuture.errors import Parser, UserError, need, notice, one_line_errors
 from nanofuture.evaluate import accepted_per_step, draft_on_real_text, evaluating, validate
 from nanofuture.export import export
 from nanofuture.objective import Objective
 from nanofuture.plan import is_smoke_test
-from nanofuture.run import Run, load
+from nanofuture.run import Run, load, progress
 from nanofuture.tokenizer import Tokenizer
 from nanofuture.training import train
 
@@ -31,6 +31,7 @@ def main(cls: type[Objective], argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a Windows pipe could not carry most of what a model may write
+    tune_process()
     commands = {"sample": _sample, "eval": _eval, "export": _export}
     with one_line_errors():
         if argv and argv[0] in commands:
@@ -150,17 +151,13 @@ def _eval(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
         value = getattr(args, name)
         model.cfg.require(value is None or value >= least, f"--{name.replace('_', '-')} must be at least {least}")
     model.cfg.micro_batch = args.micro_batch or model.cfg.micro_batch
-    run = Run(args.run)
-    state = run.restore()
-    step, tokens = state["step"], state["step"] * model.cfg.batch_size * model.cfg.seq_len
-    figures = {"step": step, "tokens": tokens, "seconds": round(state["seconds"], 3)}
-    figures |= _task_figures(model, args) if args.tasks else _validation_figures(model, run, args)
+    figures = progress(args.run) | (_task_figures if args.tasks else _validation_figures)(model, args)
     print(json.dumps(figures) if args.json else "\n".join(_rows(figures)))
 
 
-def _validation_figures(model: Objective, run: Run, args: argparse.Namespace) -> dict[str, Any]:
+def _validation_figures(model: Objective, args: argparse.Namespace) -> dict[str, Any]:
     corpus = open_corpus(args.data or model.cfg.data, model.cfg.tokenizer)
-    if not args.data and corpus.fingerprint() != run.describe()["data"]:
+    if not args.data and corpus.fingerprint() != Run(args.run).describe()["data"]:
         notice(f"{model.cfg.data} has changed since this run trained on it")
     figures: dict[str, Any] = validate(model, corpus, args.eval_tokens, args.head)
     if args.head == "ntp" and can_draft(model):

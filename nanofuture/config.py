@@ -103,6 +103,11 @@ class Config:
         if not condition:
             raise UserError(message)
 
+    def require_shape_of(self, other: "Config", whose: str) -> None:
+        for name in ("layers", "width", "ffn", "heads", "kv_heads", "qk_norm", "vocab_size", "tokenizer"):
+            ours, theirs = getattr(self, name), getattr(other, name)
+            self.require(ours == theirs, f"{whose} has {spelled(name)} {theirs}, but this run has {ours}")
+
     @classmethod
     def sized(cls, **flags: Any) -> Self:
         """Later wins: the defaults, the size, the fields that a method declares again, then `flags`."""

@@ -1,7 +1,9 @@
 """Where and how a model runs: device, precision, compilation and ranks."""
 
+import ctypes
 import gc
 import os
+import platform
 import shutil
 import sys
 from collections.abc import Iterator
@@ -33,6 +35,16 @@ def pick_device(name: str | None) -> torch.device:
     if kind == "cuda":
         torch.cuda.set_device(device)
     return device
+
+
+def tune_process() -> None:
+    """Process-wide settings, so only the command line calls this, before the first tensor is made."""
+    torch.set_flush_denormal(True)  # a confident softmax is full of denormals, which stall many CPUs
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed tensors for the next step; fresh pages cost a fault each.
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def machine_flags(flags: dict[str, Any]) -> dict[str, Any]:

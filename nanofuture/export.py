@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from nanofuture.errors import UserError, need
-from nanofuture.model import EPS, ROPE_BASE, Transformer
+from nanofuture.model import ROPE_BASE, Transformer
+from nanofuture.norm import EPS
 from nanofuture.objective import Objective
 from nanofuture.tokenizer import END_OF_TEXT, Tokenizer
 
@@ -60,7 +61,6 @@ def _weights(model: Objective) -> dict[str, Tensor]:
     for i, block in enumerate(model.lm.blocks):
         w = {name.removesuffix(".weight"): weight for name, weight in block.state_dict().items()}
         q, k, v = w["attention.qkv"].split([cfg.width, kv, kv])
-        gate, up = w["mlp.gate_up"].chunk(2)
         layer = {
             "input_layernorm": w["attention_norm"],
             "self_attn.q_proj": q,
@@ -70,8 +70,8 @@ def _weights(model: Objective) -> dict[str, Tensor]:
             "self_attn.q_norm": w["attention.q_norm"],
             "self_attn.k_norm": w["attention.k_norm"],
             "post_attention_layernorm": w["mlp_norm"],
-            "mlp.gate_proj": gate,
-            "mlp.up_proj": up,
+            "mlp.gate_proj": w["mlp.gate"],
+            "mlp.up_proj": w["mlp.up"],
             "mlp.down_proj": w["mlp.down"],
         }
         weights |= {f"model.layers.{i}.{name}": weight for name, weight in layer.items()}

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from nanofuture.config import Config
 from nanofuture.losses import Unembedding
+from nanofuture.norm import RMSNorm
 
-EPS = 1e-6
 ROPE_BASE = 10_000.0
 States = dict[str, Tensor]  # each (B, T, D): "h" after the final norm, "z" before the last block
 
@@ -39,24 +39,14 @@ def linear(inputs: int, outputs: int, std: float = 0.02) -> nn.Linear:
     return layer
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), EPS)
-
-
 class SwiGLU(nn.Module):
     def __init__(self, inputs: int, hidden: int, outputs: int, out_std: float = 0.02) -> None:
         super().__init__()
-        self.gate_up = linear(inputs, 2 * hidden)
+        self.gate, self.up = linear(inputs, hidden), linear(inputs, hidden)
         self.down = linear(hidden, outputs, out_std)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).chunk(2, dim=-1)
-        return self.down(F.silu(gate) * up)
+        return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
 @functools.lru_cache(maxsize=1)  # every layer of one pass asks for the same mask

@@ -8,7 +8,7 @@ from nanofuture.corpus import Corpus, open_corpus
 from nanofuture.device import check_compiler, check_memory, machine_flags, pick_device, ranks
 from nanofuture.errors import UserError, notice
 from nanofuture.objective import Objective
-from nanofuture.run import Run
+from nanofuture.run import Run, progress
 
 SMOKE_TEST = {"steps": 50, "batch_size": 16, "eval_tokens": 2**17}
 
@@ -75,6 +75,6 @@ def _check_same_run(stored: dict[str, Any], cfg: Config, corpus: Corpus) -> None
     if changes:
         raise UserError(f"cannot resume {cfg.out}: {'; '.join(changes)}; undo that, or start anew with --init-from")
     if cfg.steps != before["steps"]:
-        done = Run(str(cfg.out)).restore()["step"] if Run(str(cfg.out)).checkpoint.exists() else 0
+        done = progress(str(cfg.out))["step"] if Run(str(cfg.out)).checkpoint.exists() else 0
         cfg.require(cfg.steps > done, f"{cfg.out} is already at step {done}; --steps must be more than that")
         notice(f"--steps was {before['steps']}, now {cfg.steps}: the rate follows the new schedule from here")

@@ -141,6 +141,13 @@ def load(cls: type[M], folder: str | Path) -> M:
     return model.eval()
 
 
+def progress(folder: str | Path) -> dict[str, Any]:
+    """The step, tokens and seconds that a run's checkpoint has reached."""
+    flags, state = Run(folder).describe()["flags"], Run(folder).restore()
+    tokens = state["step"] * flags["batch_size"] * flags["seq_len"]
+    return {"step": state["step"], "tokens": tokens, "seconds": round(state["seconds"], 3)}
+
+
 def start_from(model: Objective, folder: str) -> None:
     """Copy another run's whole `lm`, and whichever of its auxiliary weights have a place here."""
 

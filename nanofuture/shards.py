@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class ShardWriter:
     def __init__(self, folder: Path, split: str, dtype: np.dtype) -> None:
         self.folder, self.split, self.dtype = folder, split, dtype
         self.shards: dict[str, int] = {}
-        self.tokens = self.bytes = self.documents = 0
+        self.tokens = self.bytes = 0
         self.file: BinaryIO | None = None
 
     def write(self, tokens: np.ndarray) -> None:
@@ -72,9 +72,6 @@ class ShardWriter:
     def _header(self, file: BinaryIO) -> None:
         header = {"descr": self.dtype.str, "fortran_order": False, "shape": (self.shards[self.name],)}
         np.lib.format.write_array_header_1_0(file, header)
-
-    def meta(self) -> dict[str, Any]:
-        return {"tokens": self.tokens, "bytes": self.bytes, "documents": self.documents, "shards": self.shards}
 
 
 def open_shards(folder: Path) -> tuple[list[Shard], list[Shard], str | None] | None:

@@ -23,7 +23,7 @@ class Piece(NamedTuple):
     closes: bool  # whether end-of-text follows
 
 
-def find_files(path: Path) -> list[Path]:
+def find_files(path: Path, but: Path | None = None) -> list[Path]:
     """A file, or all files below a folder but the hidden ones, in the same order on every system."""
     if not path.exists():
         raise UserError(f"{path} does not exist")
@@ -40,7 +40,7 @@ def find_files(path: Path) -> list[Path]:
 
     found: list[Path] = []
     for folder, folders, names in os.walk(path, onerror=fail, followlinks=True):
-        folders[:] = filter(shown, folders)
+        folders[:] = (name for name in filter(shown, folders) if not but or Path(folder, name).resolve() != but.resolve())
         found += (Path(folder, name) for name in filter(shown, names))
     return sorted(found, key=lambda file: file.parts)
 
