@@ -13,7 +13,7 @@ SIZES: dict[str, dict[str, Any]] = {
     "tiny": {},  # the defaults below
     "small": dict(
         layers=6, width=384, ffn=1024, heads=6, kv_heads=2, seq_len=512,
-        batch_size=16, micro_batch=8, steps=1000, lr=4e-3, eval_every=250, save_every=100,
+        batch_size=16, micro_batch=8, steps=1000, lr=2e-3, eval_every=250, eval_tokens=2**18, save_every=100,
     ),
     "124m": dict(
         _GPU, layers=12, width=768, ffn=2048, heads=12, kv_heads=12, seq_len=1024, vocab_size=50304,
@@ -62,14 +62,14 @@ class Config:
     heads: int = flag(4, "query heads", least=1)
     kv_heads: int = flag(2, "key and value heads", least=1)
     qk_norm: Literal["head", "layer"] = flag("head", "normalise queries and keys per head, or across heads")
-    seq_len: int = flag(256, "T, the context in tokens", least=2)
+    seq_len: int = flag(128, "T, the context in tokens", least=2)
     vocab_size: int = flag(257, "V; follows the data's tokenizer unless given", least=2)
 
-    steps: int = flag(600, "optimizer steps", least=1)
+    steps: int = flag(700, "optimizer steps", least=1)
     stop_at: int | None = flag(None, "save and exit at this step, keeping the schedule of --steps", least=1)
     batch_size: int = flag(8, "sequences per optimizer step, over all ranks", least=1)
     optimizer: Literal["adamw", "muon"] = flag("muon", "with muon, embeddings and vectors stay on AdamW")
-    lr: float = flag(6e-3, "peak learning rate")
+    lr: float = flag(3e-3, "peak learning rate")
     warmup: float = flag(0.03, "share of the steps over which the rate rises", most=1)
     decay: float = flag(0.6, "share of the steps over which it falls to zero", most=1)
     weight_decay: float = flag(0.1, "on matrices and embeddings")
@@ -81,8 +81,8 @@ class Config:
     dtype: Literal["float32", "bfloat16", "float64"] | None = flag(None, "unset: bfloat16 for GPU sizes on CUDA")
     compile: bool | None = flag(None, "torch.compile; unset: on for GPU sizes on CUDA")
     log_every: int = flag(10, "steps between training lines in log.jsonl", least=1)
-    eval_every: int = flag(200, "steps between validations; 0 for the last step only")
-    eval_tokens: int = flag(2**17, "validation tokens scored during training, evenly spread; 0 for all")
+    eval_every: int = flag(350, "steps between validations; 0 for the last step only")
+    eval_tokens: int = flag(2**16, "validation tokens scored during training, evenly spread; 0 for all")
     save_every: int = flag(200, "steps between checkpoints; 0 for the last step only")
 
     def __post_init__(self) -> None:

@@ -1,0 +1,35 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and subprocesses must round as we do
+os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
+
+from pathlib import Path  # noqa: E402
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    """A folder of small documents of uneven length."""
+    folder = tmp_path_factory.mktemp("text")
+    for i in range(60):
+        (folder / f"{i:02}.txt").write_text(f"def f{i}(x):\n" + f"    x += {i * i}\n" * (i % 5) + "    return x\n" * (i % 2))
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """The folder named by NANOFUTURE_TEST_DATA, with tiktoken-cache/ and HumanEval.jsonl.gz in it."""
+    if "NANOFUTURE_TEST_DATA" not in os.environ:
+        pytest.skip("NANOFUTURE_TEST_DATA is not set")
+    folder = Path(os.environ["NANOFUTURE_TEST_DATA"]).resolve()
+    os.environ["TIKTOKEN_CACHE_DIR"] = str(folder / "tiktoken-cache")
+    return folder

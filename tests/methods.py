@@ -1,0 +1,119 @@
+"""Finds every method file and every variant of it, so that a seventh file inherits the shared checks."""
+
+import importlib
+import socket
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import Literal, get_args, get_origin, get_type_hints
+
+import pytest
+import torch
+
+import nanofuture as nf
+from nanofuture.config import spelled
+
+ROOT = Path(__file__).parent.parent
+EOT = 10
+SHAPE = dict(layers=2, width=16, ffn=24, heads=2, kv_heads=1, seq_len=16)
+# Settings that are numbers or switches; each choice of a Literal flag is found without being listed.
+MORE = {
+    "nextlat": [dict(horizon=3)],
+    "hilp": [dict(horizon=2, window=3, lookahead=2)],
+    "mtp": [dict(per_head=False), dict(future_tokens=1)],
+    "ncp": [dict(future_tokens=3, concept_gate=True, layers=8), dict(qk_norm="layer", future_tokens=2)],
+}
+
+
+def _objectives():
+    for path in sorted(ROOT.glob("*.py")):
+        for name, value in vars(importlib.import_module(path.stem)).items():
+            if isinstance(value, type) and issubclass(value, nf.Objective) and f"main({name})" in path.read_text():
+                yield path.stem, value
+
+
+def _variants(script, cls):
+    config = cls.config_class()
+    yield {}
+    for f in fields(config):
+        hint = get_type_hints(config)[f.name]
+        if f.name in config.own_flags() and get_origin(hint) is Literal and f.name != "adapt":
+            yield from ({f.name: choice} for choice in get_args(hint) if choice != f.default)
+    yield from MORE.get(script, [])
+
+
+OBJECTIVES = dict(_objectives())
+VARIANTS = {
+    "-".join([script, *(f"{k}={v}" for k, v in flags.items())]): (cls, flags)
+    for script, cls in OBJECTIVES.items()
+    for flags in _variants(script, cls)
+}
+every_variant = pytest.mark.parametrize(("cls", "flags"), VARIANTS.values(), ids=VARIANTS)
+every_objective = pytest.mark.parametrize("cls", OBJECTIVES.values(), ids=OBJECTIVES)
+
+
+def build(cls, dtype=torch.float64, noise=0.2, **flags):
+    """A minute model. The noise moves it off its start, where zeros and ones would hide mistakes."""
+    torch.manual_seed(0)
+    model = cls(cls.config_class().sized(**SHAPE | {"vocab_size": 11, "device": "cpu"} | flags)).to(dtype)
+    with torch.no_grad():
+        for p in model.parameters():
+            p.add_(noise * torch.randn_like(p))
+    return model
+
+
+def uneven_batch(rows=4, T=16, seed=0):
+    """Random tokens; row 1 holds several documents, row 2 a prompt, and row 3 both."""
+    tokens = torch.randint(EOT, (rows, T + 1), generator=torch.Generator().manual_seed(seed))
+    scored = torch.ones_like(tokens, dtype=torch.bool)
+    tokens[1::4, 2::9], tokens[1::4, 3], tokens[3::4, T // 2] = EOT, EOT, EOT
+    scored[2::4, : T // 2], scored[3::4, :3] = False, False
+    return nf.Batch.of(tokens, EOT, scored)
+
+
+def gradients(model, value):
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    found = [None] * len(named)
+    if value.requires_grad:
+        found = torch.autograd.grad(value, list(named.values()), retain_graph=True, allow_unused=True)
+    return {name: torch.zeros_like(p) if g is None else g for (name, p), g in zip(named.items(), found)}
+
+
+def same(a, b, tolerance=1e-10):
+    torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance)
+
+
+def train(cls, data, out, **flags):
+    return nf.train(cls, **SHAPE | dict(data=str(data), out=str(out), steps=4, batch_size=4, device="cpu") | flags)
+
+
+def argv(**flags):
+    words = []
+    for name, value in flags.items():
+        switch = isinstance(value, bool)
+        words += [spelled(name if value else f"no_{name}")] if switch else [spelled(name), str(value)]
+    return words
+
+
+def torchrun(ranks=2):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    address = ["--master-addr", "127.0.0.1", "--master-port", str(port)]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *address]
+
+
+def run(*command, **options):
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, **{"cwd": ROOT} | options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def refusal(cls, *words):
+    """The one line with which the command line refuses."""
+    with pytest.raises(SystemExit) as caught:
+        nf.main(cls, [*map(str, words)])
+    message = caught.value.code
+    assert isinstance(message, str) and message.startswith("error: ") and "\n" not in message
+    return message
