@@ -149,8 +149,8 @@ class HiLP(nf.Objective):
 
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
         hs = [(self.lm.states(batch.inputs)["h"], batch.valid(1)) for batch in batches]
-        h_rank = nf.effective_rank([h[valid] for h, valid in hs])
-        return {"h_rank": h_rank, "u_rank": nf.effective_rank([self.swa(h)[valid] for h, valid in hs])}
+        lower = nf.latent_health("h", [h[valid] for h, valid in hs])
+        return lower | nf.latent_health("u", [self.swa(h)[valid] for h, valid in hs])
 
     def language_model(self, head: str = "ntp") -> nf.LanguageModel:
         return CombinedLM(self) if head == "combined" else super().language_model(head)

@@ -127,7 +127,7 @@ class Quantiser(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         S, self.softmax = cfg.codebooks or cfg.heads, cfg.mixture == "softmax"
-        self.codebooks = nn.Parameter(torch.randn(S, cfg.entries, cfg.width // S))
+        self.codebooks = nn.Parameter(0.02 * torch.randn(S, cfg.entries, cfg.width // S))
         self.heads = nf.linear(cfg.width, S * cfg.entries)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -238,7 +238,7 @@ class NCP(nf.Objective):
         return {
             "codebook_used": (counts > 0).float().mean().item(),
             "codebook_perplexity": perplexity.mean().item(),
-            "c_rank": nf.effective_rank([c.flatten(0, 1)]),
+            **nf.latent_health("c", [c.flatten(0, 1)]),
         }
 
 

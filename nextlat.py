@@ -112,7 +112,7 @@ class NextLat(nf.Objective):
             yield h_hat
 
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
-        return {"h_rank": nf.effective_rank([self.lm.states(b.inputs)["h"][b.valid(1)] for b in batches])}
+        return nf.latent_health("h", [self.lm.states(batch.inputs)["h"][batch.valid(1)] for batch in batches])
 
 
 if __name__ == "__main__":

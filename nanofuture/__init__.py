@@ -6,7 +6,7 @@ from nanofuture.config import Config, flag
 from nanofuture.corpus import Corpus
 from nanofuture.decode import Sampler, generate
 from nanofuture.errors import UserError, notice
-from nanofuture.evaluate import effective_rank
+from nanofuture.evaluate import latent_health
 from nanofuture.lora import add_lora
 from nanofuture.losses import Unembedding, with_gradients
 from nanofuture.model import Block, Cache, LanguageModel, States, SwiGLU, Transformer, linear
@@ -19,6 +19,6 @@ from nanofuture.training import train
 __all__ = [
     "Ahead", "Batch", "Block", "Cache", "Config", "Corpus", "LanguageModel", "Loss", "Objective", "RMSNorm",
     "Sampler", "States", "SwiGLU", "Tokenizer", "Transformer", "Unembedding", "UserError",
-    "add_lora", "effective_rank", "flag", "generate", "linear", "load", "main", "masked_mean", "notice", "progress",
+    "add_lora", "flag", "generate", "latent_health", "linear", "load", "main", "masked_mean", "notice", "progress",
     "shift", "train", "with_gradients",
 ]  # fmt: skip

@@ -69,7 +69,7 @@ class Config:
     stop_at: int | None = flag(None, "save and exit at this step, keeping the schedule of --steps", least=1)
     batch_size: int = flag(8, "sequences per optimizer step, over all ranks", least=1)
     optimizer: Literal["adamw", "muon"] = flag("muon", "with muon, embeddings and vectors stay on AdamW")
-    lr: float = flag(3e-3, "peak learning rate")
+    lr: float = flag(5e-3, "peak learning rate")
     warmup: float = flag(0.03, "share of the steps over which the rate rises", most=1)
     decay: float = flag(0.6, "share of the steps over which it falls to zero", most=1)
     weight_decay: float = flag(0.1, "on matrices and embeddings")

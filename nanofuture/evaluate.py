@@ -80,12 +80,9 @@ def accepted_per_step(model: Objective, corpus: Corpus, temperature: float) -> f
     return sum(steps) / len(steps)
 
 
-def effective_rank(latents: list[torch.Tensor]) -> float:
-    """How many directions these rows, each (n, D), really vary in: from D down to 0, which is a collapse.
-
-    exp(entropy of the covariance's spectrum), times the share of the rows' energy that is not a constant.
-    """
+def latent_health(name: str, latents: list[torch.Tensor]) -> dict[str, float]:
+    """Two signs of collapse in rows (n, D): how many directions they vary in, and how much of them varies at all."""
     x = torch.cat(latents).cpu().double()
-    variances = torch.linalg.eigvalsh(x.T.cov(correction=0)).clamp(min=1e-30)
-    spread = torch.special.entr(variances / variances.sum()).sum().exp()
-    return (spread * variances.sum() / x.square().sum(1).mean()).item()
+    variances = torch.linalg.eigvalsh(x.T.cov(correction=0).nan_to_num()).clamp(min=1e-30)
+    rank, spread = torch.special.entr(variances / variances.sum()).sum().exp(), variances.sum() / x.square().sum(1).mean()
+    return {f"{name}_rank": rank.item(), f"{name}_spread": spread.item()}

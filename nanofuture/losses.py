@@ -67,7 +67,7 @@ class Unembedding(nn.Module):
 
     def __init__(self, cfg: Config, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(cfg.vocab_size, width).normal_(std=0.02))
+        self.weight = nn.Parameter(torch.empty(cfg.vocab_size, width).normal_(std=cfg.width**-0.5))
         self.chunk = cfg.logit_chunk
         self.softmax_kernel: Kernel = _softmax_kernel
         self.bag_kernel: Kernel = _bag_kernel

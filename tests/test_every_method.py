@@ -11,6 +11,7 @@ from methods import (
     EOT, OBJECTIVES, SHAPE, VARIANTS, argv, build, every_objective, every_variant, gradients, run, same, torchrun,
     train, uneven_batch,
 )  # fmt: skip
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nanofuture as nf
@@ -54,7 +55,7 @@ def test_every_trainable_parameter_gets_a_gradient(cls, flags):
 @every_variant
 def test_one_batch_can_be_overfitted(cls, flags):
     model = build(cls, torch.float32, 0, **flags | dict(width=32, lr=0.02, steps=90, batch_size=1, weight_decay=0))
-    batch = uneven_batch(rows=1)
+    batch, model.aux_lr = uneven_batch(rows=1), None
     stepper = Stepper(model)
     losses = [stepper(batch, step)["ntp"].item() for step in range(90)]
     assert losses[0] > 2 and losses[-1] < 0.15
@@ -69,10 +70,10 @@ def test_one_seed_gives_every_objective_the_same_backbone(cls):
 @every_objective
 @pytest.mark.parametrize("size", SIZES)
 def test_every_size_runs_forward_and_backward(cls, size):
-    with torch.device("meta"):
+    with FakeTensorMode():
         model = cls(cls.config_class().sized(size=size, layers=2, logit_chunk=8192))
         loss, _ = model(nf.Batch.of(torch.zeros(1, model.cfg.seq_len + 1, dtype=torch.long)))
-    loss.backward()
+        loss.backward()
     assert all(p.grad.shape == p.shape for p in model.parameters())
 
 

@@ -1,0 +1,247 @@
+import collections
+import itertools
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from loops import is_target
+from methods import EOT, VARIANTS, build, refusal, same, train
+
+import nanofuture as nf
+from hilp import HiLP
+from mtp import MTP
+from nanofuture import decode
+from nanofuture.corpus import open_corpus
+from nanofuture.evaluate import accepted_per_step, draft_on_real_text, validate
+from ncp import NCP
+from ntp import NTP
+
+DRAFTERS = {name: (cls, flags) for name, (cls, flags) in VARIANTS.items() if decode.can_draft(build(cls, **flags))}
+every_drafter = pytest.mark.parametrize(("cls", "flags"), DRAFTERS.values(), ids=DRAFTERS)
+
+
+def greedy(model, prompt, n, **options):
+    return list(nf.generate(model, prompt, n, nf.Sampler(0), **options))
+
+
+@torch.no_grad()
+def uncached_greedy(lm, prompt, n, T=16):
+    context, made = prompt[-T:], []
+    for _ in range(n):
+        made.append(lm(torch.tensor([context]))[0, -1].argmax().item())
+        context = [*context, made[-1]]
+        context = context[-T // 2 :] if len(context) > T else context
+    return made
+
+
+def test_who_drafts():
+    assert {name.partition("-")[0] for name in DRAFTERS} >= {"mtp", "nextlat", "hilp", "ncp"}
+    assert {"mtp-variant=linear", "mtp-variant=deepseek"} <= DRAFTERS.keys()
+
+
+@every_drafter
+def test_greedy_drafting_equals_plain_at_every_edge(cls, flags):
+    model, origins = build(cls, torch.float32, 0.3, vocab_size=4, **flags), collections.Counter()
+    for length in (1, 6, 15, 16, 23):  # up to, at and beyond the context
+        prompt = np.random.default_rng(length).integers(4, size=length).tolist()
+        expected = uncached_greedy(model.lm, prompt, 24)
+        for draft, budget, confidence in [(0, 24, 0), (1, 24, 0), (3, 24, 0.4), (20, 24, 0), (4, 3, 0), (4, 0, 0)]:
+            made = greedy(model, prompt, budget, draft=draft, confidence=confidence)
+            assert [token.id for token in made] == expected[:budget]
+            origins.update(token.origin for token in made)
+        for stop in set(expected):
+            assert [token.id for token in greedy(model, prompt, 24, draft=5, stop=stop)] == expected[: expected.index(stop)]
+    assert origins["drafted"] and origins["corrected"]
+
+
+@every_drafter
+@pytest.mark.parametrize(("draft", "confidence"), [(2, 0), (6, 0), (3, 0.45)])
+def test_cached_proposals_equal_uncached_ones(cls, flags, draft, confidence, monkeypatch):
+    """A stale cache in the drafter would leave the output exact, and only make it slower."""
+    model, propose, checked = build(cls, noise=0.3, vocab_size=4, **flags), decode.Drafter.propose, []
+
+    def checking(self, states, tokens, most):
+        proposals = propose(self, states, tokens, most)
+        n, row = len(tokens) - 1, torch.tensor([tokens + [token for token, _ in proposals]])
+        for (_, q), h in zip(proposals, model.draft(model.lm.states(row[:, :n]), lambda k: row[:, k : n + k])):
+            same(torch.from_numpy(q), model.lm.head(h[0, -1]).softmax(-1), 1e-5)
+            checked.append(1)
+        return proposals
+
+    monkeypatch.setattr(decode.Drafter, "propose", checking)
+    list(nf.generate(model, [1, 2, 3], 80, nf.Sampler(), draft, confidence))
+    assert len(checked) > 5
+
+
+def test_the_combined_head_decodes_with_and_without_drafts():
+    model = build(HiLP, noise=0.3)
+    expected = uncached_greedy(model.language_model("combined"), [1, 2], 30)
+    assert expected != uncached_greedy(model.lm, [1, 2], 30)
+    for draft in (0, 3):
+        assert [token.id for token in greedy(model, [1, 2], 30, draft=draft, head="combined")] == expected
+
+
+def filtered(logits, temperature=1.0, top_k=0, top_p=1.0):
+    ranked = sorted(enumerate((logits / temperature).softmax(-1).tolist()), key=lambda pair: -pair[1])[: top_k or None]
+    total, kept = sum(p for _, p in ranked), {}
+    for token, p in ranked:
+        if sum(kept.values()) < top_p * total:
+            kept[token] = p
+    return [kept.get(token, 0) / sum(kept.values()) for token in range(len(logits))]
+
+
+class Table(nf.Objective):
+    """A bigram model over three tokens, whose drafter reads another table."""
+
+    P = torch.tensor([[0.5, 0.3, 0.2], [0.15, 0.25, 0.6], [0.3, 0.45, 0.25]]).log()
+
+    def __init__(self, Q):
+        super().__init__(nf.Config(vocab_size=3, seq_len=8))
+        self.Q, self.lm = Q, nf.LanguageModel()
+        self.lm.head = nf.Unembedding(self.cfg, 3)
+        self.lm.head.weight.data = torch.eye(3)
+        self.lm.states = lambda tokens, cache: {"h": self.P[tokens]}
+
+    def draft(self, states, ahead, cache=None):
+        return (self.Q[ahead(k)] for k in itertools.count(1))
+
+
+def surprise(model, logits, sampler=nf.Sampler, confidence=0, samples=4000, **sampling):
+    """Chi-square of four sampled tokens against their enumerated probabilities, in standard deviations."""
+    rng = sampler(**sampling)
+    counts = collections.Counter(
+        tuple(token.id for token in nf.generate(model, [0], 4, rng, 2, confidence)) for _ in range(samples)
+    )
+    cells = []
+    for outcome in itertools.product(range(3), repeat=4):
+        p = np.prod([filtered(logits([0, *outcome[:i]]), **sampling)[outcome[i]] for i in range(4)])
+        cells.append((counts[outcome], samples * p))
+    if any(seen for seen, expected in cells if expected == 0):
+        return np.inf
+    rare = np.sum([(0, 0), *(cell for cell in cells if cell[1] < 5)], axis=0)
+    cells = [(seen, expected) for seen, expected in [*(c for c in cells if c[1] >= 5), rare] if expected]
+    chi_square = sum((seen - expected) ** 2 / expected for seen, expected in cells)
+    return (chi_square - len(cells) + 1) / (2 * len(cells) - 2) ** 0.5
+
+
+GOOD, POOR = Table.P + 0.3 * Table.P.T, -3 * Table.P
+
+
+@pytest.mark.parametrize("Q", [GOOD, POOR], ids=["good", "poor"])
+@pytest.mark.parametrize(
+    "sampling", [{}, dict(temperature=0.6), dict(top_k=2), dict(top_p=0.7, temperature=1.3), dict(confidence=0.6)], ids=str
+)
+def test_sampled_output_has_the_plain_distribution(Q, sampling):
+    assert surprise(Table(Q), lambda tokens: Table.P[tokens[-1]], **sampling) < 4
+
+
+@pytest.mark.parametrize("cls", [HiLP, MTP])
+def test_so_it_has_with_a_real_drafter(cls):
+    model = build(cls, torch.float32, vocab_size=3, layers=1)
+    assert surprise(model, lambda tokens: model.lm(torch.tensor([tokens]))[0, -1], samples=1000) < 4
+
+
+class AcceptsTooMuch(nf.Sampler):
+    def accepts(self, p, q):
+        return self.rng.random() * q < 1.5 * p
+
+
+class ResamplesFromP(nf.Sampler):
+    def verify(self, logits, proposals):
+        for i, token in enumerate(super().verify(logits, proposals)):
+            yield token._replace(id=self.draw(self.distribution(logits[i]))) if token.origin == "corrected" else token
+
+
+@pytest.mark.parametrize("wrong", [AcceptsTooMuch, ResamplesFromP])
+def test_that_test_fails_for_a_wrong_rule(wrong):
+    assert surprise(Table(POOR), lambda tokens: Table.P[tokens[-1]], wrong) > 8
+
+
+def test_an_unsure_drafter_stops():
+    assert {t.origin for t in nf.generate(Table(POOR * 0), [0], 50, nf.Sampler(), 3, confidence=0.4)} == {"plain"}
+    assert "drafted" in {t.origin for t in nf.generate(Table(POOR * 0), [0], 50, nf.Sampler(), 3, confidence=0.3)}
+
+
+def test_padding_is_never_emitted():
+    model, tokenizer = build(HiLP, vocab_size=2000), nf.Tokenizer("bytes")
+    sampler = nf.Sampler(banned=tokenizer.unusable(2000))
+    assert max(token.id for token in nf.generate(model, [1], 100, sampler, 3)) <= 256
+
+
+def test_tokens_stream_and_leave_the_caller_able_to_train():
+    model, passes = build(NTP), []
+    model.lm.norm.register_forward_hook(lambda *_: passes.append(1))
+    tokens = nf.generate(model, [1], 10, nf.Sampler())
+    next(tokens)
+    assert len(passes) == 1 and torch.is_grad_enabled()
+
+
+@pytest.fixture(scope="module")
+def run(text, tmp_path_factory):
+    return train(HiLP, text, tmp_path_factory.mktemp("run"), steps=60, lr=0.03, latent_lr=0.03).cfg.out
+
+
+@pytest.mark.parametrize("prompt", ["", "def f", "x" * 100, "a<|endoftext|>b", "naïve 日本語 🙂"])
+def test_sample_prints_the_prompt_and_its_continuation_only(run, prompt, capsys):
+    outputs = []
+    for more in ([], ["--draft", "3"], ["--draft", "3", "--colour", "--confidence", "0.2"]):
+        nf.main(HiLP, ["sample", run, "--prompt", prompt, "--temperature", "0", "--tokens", "40", *more])
+        outputs.append(capsys.readouterr().out)
+    ids = list(prompt.encode()) or [256]
+    made = [*uncached_greedy(nf.load(HiLP, run).lm, ids, 40), 256]
+    expected = prompt + bytes(made[: made.index(256)]).decode(errors="replace") + "\n"
+    assert [re.sub(r"\033\[\d+m", "", output) for output in outputs] == [expected] * 3
+    if prompt == "def f":
+        assert "\033[32m" in outputs[2] and "\033" not in outputs[1]
+
+
+def test_sample_refuses(run, text, tmp_path):
+    for flags in (["--top-p", "0"], ["--temperature", "-1"], ["--temperature", "nan"], ["--draft", "-1"], ["--seed", "-1"]):
+        assert flags[0] in refusal(HiLP, "sample", run, *flags)
+    assert "no head named" in refusal(HiLP, "sample", run, "--head", "other")
+    assert "no parts that draft" in refusal(NCP, "sample", train(NCP, text, tmp_path).cfg.out, "--draft", 2)
+
+
+@torch.no_grad()
+def test_eval_against_a_loop(run, text, capsys):
+    nf.main(HiLP, ["eval", run, "--json"])
+    figures, model = json.loads(capsys.readouterr().out), nf.load(HiLP, run)
+    val = open_corpus(text).val.read(0, 10**6).tolist()
+    nats, columns = [], collections.defaultdict(list)
+    for start in range(0, len(val) - 1, 16):
+        row = torch.tensor([val[start : start + 17]])
+        h, batch = model.lm.states(row[:, :-1])["h"][0], nf.Batch.of(row.masked_fill(row == EOT, 0).masked_fill(row == 256, EOT))
+        logits = model.lm.head(h)
+        true = F.cross_entropy(logits, row[0, 1:], reduction="none")
+        nats += true.tolist()
+        for t, h_hat in enumerate(h):
+            for k in itertools.takewhile(lambda k: is_target(batch, 0, t, k + 1), range(1, 9)):  # noqa: B023
+                h_hat = model.dynamics(h_hat, model.lm.embed(row[0, t + k]))
+                ce = F.cross_entropy(z := model.lm.head(h_hat), row[0, t + k + 1])
+                columns[k].append([z.argmax() == logits[t + k].argmax(), ce, ce - true[t + k]])
+    assert len(nats) == len(val) - 1
+    assert (figures["val_loss"], figures["val_bpb"]) == pytest.approx((np.mean(nats), np.mean(nats) / np.log(2)))
+    expected = np.array([np.mean(rows, 0) for rows in columns.values()]).T
+    np.testing.assert_allclose([figures[key] for key in ("draft_match", "rollout_ce", "excess_ce")], expected, atol=1e-4)
+    assert figures["avg_match"] == pytest.approx(expected[0, :4].mean())
+    assert 1 < figures["accepted_per_step"] <= 9
+
+    nf.main(HiLP, ["eval", run, "--json", "--head", "combined"])
+    assert json.loads(capsys.readouterr().out)["val_loss"] not in (figures["val_loss"], None)
+
+
+def test_a_perfect_drafter_scores_its_heads_plus_one(text):
+    model, corpus = build(MTP, vocab_size=257, seq_len=64), open_corpus(text)
+    model.lm.norm.weight.data.zero_()  # every head now gives the uniform distribution
+    assert [accepted_per_step(model, corpus, temperature) for temperature in (0, 1)] == [4, 4]
+    assert draft_on_real_text(model, corpus)["draft_match"] == [1, 1, 1]
+    assert validate(model, corpus)["val_bpb"] == pytest.approx(np.log2(257))
+
+
+def test_effective_rank():
+    x = torch.tensor([[1.0, 0, 0], [-1, 0, 0], [0, 1, 0], [0, -1, 0]])
+    assert nf.latent_health("x", [x]) == pytest.approx({"x_rank": 2, "x_spread": 1})
+    assert nf.latent_health("x", [x + torch.tensor([0, 0, 3])]) == pytest.approx({"x_rank": 2, "x_spread": 0.1})

@@ -1,0 +1,138 @@
+"""Export to transformers, and the real lm-evaluation-harness on local task files."""
+
+import gzip
+import json
+
+import pytest
+import torch
+from methods import OBJECTIVES, every_objective, refusal, same, train
+
+import nanofuture as nf
+from hilp import HiLP
+from ncp import NCP
+from ntp import NTP
+
+TEXTS = [
+    "def f1(x):\n    x += 1234567\n\n\n",
+    "naïve café é 日本語のテキスト 🙂👨‍👩‍👧 Ελληνικά",
+    "a <|endoftext|> b",
+    "  it's  \n \n\t DON'T\r\n  x  ",
+]
+
+
+@pytest.fixture(scope="module")
+def run(text, tmp_path_factory):
+    return train(HiLP, text, tmp_path_factory.mktemp("run"), steps=80, lr=0.03, seq_len=32).cfg.out
+
+
+def exported(cls, run, folder):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    nf.main(cls, ["export", str(run), str(folder)])
+    return AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [("hilp", "bytes"), ("ntp", "gpt2"), ("ntp", "cl100k_base"), ("mtp", "bytes"), ("nextlat", "bytes"), ("fsp", "bytes")],
+)
+def test_an_export_matches_ours(script, name, text, tmp_path, request):
+    if name != "bytes":
+        request.getfixturevalue("reference_data")
+    cls, ours = OBJECTIVES[script], nf.Tokenizer(name)
+    model = train(cls, text, tmp_path / "run", tokenizer=name, seq_len=96, batch_size=1, lr=0.05)
+    qwen, theirs = exported(cls, tmp_path / "run", tmp_path / "hf")
+    assert qwen.num_parameters() == sum(p.numel() for p in model.lm.parameters())
+    assert not list((tmp_path / "hf").glob("*.py")) and theirs.eos_token_id == ours.eot
+    with open(torch.nn.modules.module.__file__, encoding="utf-8") as file:
+        source = file.read()
+    assert theirs.encode(source) == ours.encode(source).tolist()
+    for prompt in TEXTS:
+        ids = ours.encode(prompt).tolist()
+        assert theirs.encode(prompt) == ids and theirs.decode(ids) == prompt
+        with torch.no_grad():
+            same(qwen(torch.tensor([ids])).logits, model.lm(torch.tensor([ids])), 1e-4)
+        made = qwen.generate(**theirs(prompt, return_tensors="pt"), max_new_tokens=8, do_sample=False)[0, len(ids) :]
+        tokens = nf.generate(model, ids, 8, nf.Sampler(0, banned=ours.unusable(model.cfg.vocab_size)), stop=ours.eot)
+        assert theirs.decode(made, skip_special_tokens=True) == ours.decode(token.id for token in tokens)
+
+
+def test_export_refuses(run, text, tmp_path):
+    assert "Qwen3 lacks" in refusal(NCP, "export", train(NCP, text, tmp_path / "a").cfg.out, tmp_path / "hf")
+    assert "--qk-norm head" in refusal(NTP, "export", train(NTP, text, tmp_path / "b", qk_norm="layer").cfg.out, tmp_path / "hf")
+    assert not (tmp_path / "hf").exists()
+    assert "not an empty folder" in refusal(HiLP, "export", run, run)
+
+
+def write_task(folder, name, records, **spec):
+    (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    data = {"data_files": {"test": str(folder / f"{name}.jsonl")}, "cache_dir": str(folder / "cache")}
+    spec = {"task": name, "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"} | spec
+    (folder / f"{name}.yaml").write_text(json.dumps(spec))
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    contexts = ["def f1(x):\n    ", "def f22(x", "    x += 4\n" * 9 + "    ret", "é日本 def", "d"]
+    records = [{"q": q, "a": a, "options": [a, "zq", "é"]} for q, a in zip(contexts, ["x +=", "):", "urn", " f", "ef f"])]
+    fields = dict(doc_to_text="q", doc_to_target="a", target_delimiter="")
+    write_task(folder, "choose", records, **fields | dict(doc_to_target=0), output_type="multiple_choice", doc_to_choice="options")
+    write_task(folder, "likely", [*records, {"q": "", "a": "def", "options": []}], **fields, output_type="loglikelihood")
+    write_task(folder, "rolling", records, doc_to_text="", doc_to_target="q", output_type="loglikelihood_rolling")
+    generation = {"until": ["\n", " 1"], "max_gen_toks": 4, "do_sample": False}
+    write_task(folder, "write", records, **fields, output_type="generate_until", generation_kwargs=generation)
+    return folder
+
+
+def scores(cls, run, folder, names, capsys, *more):
+    nf.main(cls, ["eval", str(run), "--json", "--tasks", names, "--include-path", str(folder), *more])
+    return json.loads(capsys.readouterr().out)["tasks"]
+
+
+def numbers(results):
+    return {(task, k): v for task, row in results.items() for k, v in row.items() if "," in k and "stderr" not in k}
+
+
+def test_the_harness_scores_our_adapter_as_it_scores_the_export(run, tasks, tmp_path, capsys):
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
+
+    from nanofuture.harness import Adapter
+
+    names = ["choose", "likely", "rolling", "write"]
+    exported(HiLP, run, tmp_path)
+    options = dict(tasks=names, task_manager=TaskManager(include_path=str(tasks), include_defaults=False), bootstrap_iters=0)
+    theirs = simple_evaluate("hf", {"pretrained": str(tmp_path), "dtype": "float32"}, device="cpu", **options)
+    ours = simple_evaluate(Adapter(nf.load(HiLP, run)), **options)
+    texts = [[sample["resps"] for sample in found["samples"]["write"]] for found in (ours, theirs)]
+    assert texts[0] == texts[1] and len({str(text) for text in texts[0]}) > 2
+    capsys.readouterr()
+    found = scores(HiLP, run, tasks, ",".join(names), capsys)
+    assert numbers(found) == pytest.approx(numbers(theirs["results"]), rel=1e-4)
+
+
+@every_objective
+def test_the_harness_runs_every_objective(cls, text, tasks, tmp_path, capsys):
+    found = scores(cls, train(cls, text, tmp_path).cfg.out, tasks, "choose,rolling,write", capsys)
+    assert 5 < found["rolling"]["bits_per_byte,none"] < 8.1 and {"choose", "write"} < found.keys()
+
+
+def test_a_continuation_longer_than_the_context_is_scored_whole(run):
+    from nanofuture.harness import Adapter
+
+    adapter = Adapter(nf.load(HiLP, run))
+    adapter.model.lm.norm.weight.data.zero_()
+    ((log_p, _),) = adapter._score([([1, 2], [65] * 100)])
+    assert log_p == pytest.approx(-100 * torch.tensor(257).log().item(), rel=1e-5)
+
+
+def test_humaneval_prompts_generate_and_running_code_needs_the_opt_in(run, reference_data, tmp_path, capsys):
+    with gzip.open(reference_data / "HumanEval.jsonl.gz", "rt") as file:
+        records = [json.loads(line) for line in file]
+    generation = {"until": ["\ndef", "\nclass"], "max_gen_toks": 40, "do_sample": False}
+    spec = dict(doc_to_text="prompt", doc_to_target="canonical_solution", output_type="generate_until")
+    write_task(tmp_path, "code", records, **spec, generation_kwargs=generation, unsafe_code=True)
+    assert "--confirm-run-unsafe-code" in refusal(HiLP, "eval", run, "--tasks", "code", "--include-path", tmp_path)
+    found = scores(HiLP, run, tmp_path, "code", capsys, "--confirm-run-unsafe-code", "--limit", "3")
+    assert found["code"]["exact_match,none"] == 0

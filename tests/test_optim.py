@@ -1,0 +1,53 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from methods import build, same, uneven_batch
+
+import nanofuture as nf
+from nanofuture.optim import Optimizer, schedule
+from nanofuture.step import Stepper
+from ntp import NTP
+
+
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+def test_against_torchs_optimizers(kind):
+    ours = build(NTP, torch.float32, optimizer=kind, lr=0.01)
+    theirs, optimizer, start = copy.deepcopy(ours), Optimizer(ours), copy.deepcopy(ours.state_dict())
+    matrices = [p for p in theirs.lm.blocks.parameters() if p.dim() == 2]
+    groups = [
+        {"params": [theirs.lm.embed.weight, *(matrices if kind == "adamw" else [])], "weight_decay": 0.1},
+        {"params": [p for p in theirs.parameters() if p.dim() == 1], "weight_decay": 0},
+    ]
+    references = [torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95))]
+    if kind == "muon":
+        references.append(torch.optim.Muon(matrices, lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"))
+    for _ in range(4):
+        for p, q in zip(ours.parameters(), theirs.parameters()):
+            p.grad = torch.randn_like(p)
+            q.grad = p.grad.clone()
+        optimizer.step(1.0)
+        for reference in references:
+            reference.step()
+    for (name, p), q in zip(ours.named_parameters(), theirs.parameters()):
+        assert (p - q).norm() < (0.03 if kind == "muon" else 1e-4) * (q - start[name]).norm()  # torch's Muon is bf16
+
+
+def test_schedule():
+    cfg = nf.Config(steps=10, warmup=0.2, decay=0.4)
+    assert [schedule(cfg, step) for step in range(10)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+
+
+def test_clipping():
+    stepper = Stepper(build(NTP, clip=0.01, optimizer="adamw"))
+    assert stepper(uneven_batch(), 0)["grad_norm"] > 0.1
+    means = torch.cat([state["mean"].flatten() for state in stepper.optimizer.state.values()])
+    assert means.norm().item() == pytest.approx(0.1 * 0.01, rel=1e-4)
+
+
+def test_rms_norm_against_torchs():
+    norm, x = nf.RMSNorm(8).double(), torch.randn(3, 5, 16).double().requires_grad_()
+    norm.weight.data.normal_()
+    outputs = norm(x[..., :8]), F.rms_norm(x[..., :8], (8,), norm.weight, 1e-6)
+    same(*((y, *torch.autograd.grad(y.sin().sum(), [x, norm.weight])) for y in outputs))
