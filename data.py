@@ -1,7 +1,7 @@
 """Turn text into token shards that --data reads in place.
 
-    python data.py notes/ book.txt crawl.jsonl.gz --out data/mine --tokenizer gpt2
-    python data.py fineweb-edu --out data/fineweb --tokenizer cl100k_base --max-tokens 10e9
+python data.py notes/ book.txt crawl.jsonl.gz --out data/mine --tokenizer gpt2
+python data.py fineweb-edu --out data/fineweb --tokenizer cl100k_base --max-tokens 10e9
 """
 
 import argparse

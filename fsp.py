@@ -122,7 +122,9 @@ class FSP(nf.Objective):
             flags = {f.name: getattr(cfg, f.name) for f in fields(nf.Config)}
             nf.train(ReverseLM, **flags | {"out": folder, "resume": True, "stop_at": None, "init_from": None})
         teacher, cost = nf.load(ReverseLM, folder), nf.progress(folder)
-        cfg.require(cost["step"] == teacher.cfg.steps, f"the teacher in {folder} is unfinished; resume the run above it")
+        cfg.require(
+            cost["step"] == teacher.cfg.steps, f"the teacher in {folder} is unfinished; resume the run above it"
+        )
         cfg.require_shape_of(teacher.cfg, f"the teacher in {folder}")
         nf.notice(f"the teacher in {folder} cost {cost['tokens']:,} tokens and {cost['seconds']:.0f} s of training")
         return teacher

@@ -8,11 +8,13 @@ the other objectives' additions, these stay at inference.
     ncp  = mean (c^_m - sg[c_m])^2
     vq   = mean (sg[c_m] - its nearest entries)^2
     loss = ntp + alpha ncp + beta vq
+
+We add `revive`, each entry's squared error to its nearest sg[c]; without it most entries go unused at small sizes.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +32,7 @@ class Config(nf.Config):
     residuals: Literal["none", "irc", "irc+input", "full"] = nf.flag("full", "connections within and across modules")
     alpha: float = nf.flag(1.0, "weight of the next-concept loss")
     beta: float = nf.flag(1.0, "weight of the codebooks' loss")
+    revive_weight: float = nf.flag(1.0, "weight of the pull that keeps entries in use; 0 is the paper")
     future_tokens: int = nf.flag(1, "above 1, adds parallel MTP heads, which also draft", least=1)
     mtp_weight: float = nf.flag(1.0, "weight of each of those heads' losses")
     concept_gate: bool = nf.flag(False, "let those heads read the predicted concept")
@@ -42,6 +45,11 @@ class Config(nf.Config):
         self.require(self.width % (self.codebooks or self.heads) == 0, "--width must be a multiple of --codebooks")
         self.require(self.future_tokens > 1 or not self.concept_gate, "--concept-gate needs --future-tokens above 1")
         self.require(self.adapt == "full" or self.init_from, f"--adapt {self.adapt} needs --init-from RUN")
+
+    @classmethod
+    def sized(cls, **flags: Any) -> Self:
+        smaller = {"micro_batch": 1} if flags.get("size") == "1b" else {}  # two rows of NCP outgrow 80 GB
+        return super().sized(**smaller | flags)
 
 
 def LN(x: Tensor) -> Tensor:
@@ -127,7 +135,7 @@ class Quantiser(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         S, self.softmax = cfg.codebooks or cfg.heads, cfg.mixture == "softmax"
-        self.codebooks = nn.Parameter(0.02 * torch.randn(S, cfg.entries, cfg.width // S))
+        self.codebooks = nn.Parameter(torch.randn(S, cfg.entries, cfg.width // S))
         self.heads = nf.linear(cfg.width, S * cfg.entries)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -135,13 +143,22 @@ class Quantiser(nn.Module):
         weights = scores.softmax(-1) if self.softmax else scores
         return torch.einsum("bmse,sec->bmsc", weights, self.codebooks).flatten(2).to(x.dtype)  # c^, (B, M, D)
 
+    def errors(self, c: Tensor) -> tuple[Tensor, Tensor]:
+        """Squared error from each segment of c to its nearest entry, and from each entry to its nearest in a row."""
+        S, segments = len(self.codebooks), c.unflatten(-1, (len(self.codebooks), -1))  # (B, M, S, C)
+        distances = self.distances(c)
+        rows = distances.argmin(3) + distances.size(3) * torch.arange(S, device=c.device)
+        entries = F.embedding(rows, self.codebooks.flatten(0, 1))  # (B, M, S, C)
+        closest = segments.transpose(1, 2).take_along_dim(distances.argmin(1)[..., None], dim=2)  # (B, S, entries, C)
+        return F.mse_loss(entries, segments), (self.codebooks - closest).square().mean()
+
     @torch.no_grad()
-    def nearest(self, c: Tensor) -> Tensor:
-        """For each segment of c, its nearest entry's row in the flattened codebooks, (B, M, S)."""
-        S, entries, _ = self.codebooks.shape
-        with torch.autocast(c.device.type, enabled=False):  # bf16 is too coarse to rank distances
-            dots = torch.einsum("bmsc,sec->bmse", c.unflatten(-1, (S, -1)), self.codebooks)
-        return (self.codebooks.square().sum(-1) - 2 * dots).argmin(-1) + entries * torch.arange(S, device=c.device)
+    def distances(self, c: Tensor) -> Tensor:
+        """Squared, from each segment of c to each entry of its codebook, (B, M, S, entries)."""
+        segments = c.unflatten(-1, (len(self.codebooks), -1))
+        with torch.autocast(c.device.type, enabled=False):  # bf16 is too coarse to rank them
+            dots = torch.einsum("bmsc,sec->bmse", segments, self.codebooks)
+        return segments.square().sum(-1, keepdim=True) - 2 * dots + self.codebooks.square().sum(-1)
 
 
 class ConceptLM(nf.Transformer):
@@ -207,17 +224,17 @@ class NCP(nf.Objective):
             nf.add_lora(self.lm, parameters=sum(p.numel() for p in self.lm.quantiser.parameters()))
 
     def forward(self, batch: nf.Batch) -> nf.Loss:
-        cfg, quantiser, k = self.cfg, self.lm.quantiser, self.cfg.concept_size
+        cfg, k = self.cfg, self.cfg.concept_size
         states, c, c_hat = self.lm.states_and_concepts(batch.inputs)
         ntp = self.lm.head.cross_entropy(states["h"], batch.ahead(1), batch.valid(1))
 
         sg_c = c.detach()  # or the encoder could make every concept the same
         document = batch.document[:, k - 1 : c.size(1) * k : k]  # of each chunk's last token, (B, M)
         ncp = nf.masked_mean((c_hat[:, :-1] - sg_c[:, 1:]).square(), document[:, :-1] == document[:, 1:])
-        d = F.embedding(quantiser.nearest(sg_c), quantiser.codebooks.flatten(0, 1)).flatten(2)  # (B, M, D)
-        vq = F.mse_loss(d, sg_c)
+        vq, revive = self.lm.quantiser.errors(sg_c)
 
-        loss, terms = ntp + cfg.alpha * ncp + cfg.beta * vq, {"ntp": ntp, "ncp": ncp, "vq": vq}
+        loss = ntp + cfg.alpha * ncp + cfg.beta * vq + cfg.revive_weight * revive
+        terms = {"ntp": ntp, "ncp": ncp, "vq": vq, "revive": revive}
         if self.heads:
             heads = enumerate(self.draft(states, batch.ahead), 2)
             mtp = torch.stack([self.lm.head.cross_entropy(h, batch.ahead(i), batch.valid(i)) for i, h in heads]).sum()
@@ -231,9 +248,8 @@ class NCP(nf.Objective):
 
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
         """The codebooks' health, averaged over them, and the concepts'."""
-        S, entries, _ = self.lm.quantiser.codebooks.shape
         c = torch.cat([self.lm.states_and_concepts(batch.inputs)[1] for batch in batches])
-        counts = self.lm.quantiser.nearest(c).flatten().bincount(minlength=S * entries).view(S, entries)
+        counts = F.one_hot(self.lm.quantiser.distances(c).argmin(3), self.cfg.entries).sum((0, 1))  # (S, entries)
         perplexity = torch.special.entr(counts / counts.sum(1, keepdim=True)).sum(1).exp()
         return {
             "codebook_used": (counts > 0).float().mean().item(),

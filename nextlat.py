@@ -55,7 +55,8 @@ class Dynamics(nn.Module):
         super().__init__()
         D = cfg.width
         self.h_norm, self.e_norm = nf.RMSNorm(D), nf.RMSNorm(D)
-        self.combine, width = (GluCross(D), D) if cfg.combine == "glu_cross" else (Concat(), 2 * D)
+        self.combine: nn.Module = GluCross(D) if cfg.combine == "glu_cross" else Concat()
+        width = D if cfg.combine == "glu_cross" else 2 * D
         self.mlp = nf.SwiGLU(width, cfg.multiplier * width, D)
 
     def forward(self, h: Tensor, e: Tensor) -> Tensor:

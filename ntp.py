@@ -1,6 +1,6 @@
 """NTP: next-token prediction. The baseline, and the file to copy for an objective of your own.
 
-    L = E_t[ -log p(x_{t+1} | h_t) ]
+L = E_t[ -log p(x_{t+1} | h_t) ]
 """
 
 from dataclasses import dataclass

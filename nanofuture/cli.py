@@ -169,7 +169,9 @@ def _validation_figures(model: Objective, args: argparse.Namespace) -> dict[str,
 
 def _task_figures(model: Objective, args: argparse.Namespace) -> dict[str, Any]:
     need("eval", "lm_eval", "transformers")
-    options = {name: getattr(args, name) for name in ("include_path", "limit", "num_fewshot", "confirm_run_unsafe_code")}
+    options = {
+        name: getattr(args, name) for name in ("include_path", "limit", "num_fewshot", "confirm_run_unsafe_code")
+    }
     with contextlib.redirect_stdout(sys.stderr):  # the harness prints as it goes
         from nanofuture.harness import run_tasks
 
@@ -182,7 +184,9 @@ def _rows(figures: dict[str, Any], prefix: str = "") -> list[str]:
         if isinstance(value, dict):
             rows += _rows(value, f"{name} ")
         else:
-            cells = [f"{x:.4f}" if isinstance(x, float) else str(x) for x in (value if type(value) is list else [value])]
+            cells = [
+                f"{x:.4f}" if isinstance(x, float) else str(x) for x in (value if type(value) is list else [value])
+            ]
             rows.append(f"{prefix + name:<26} {'  '.join(cells)}")
     return rows
 

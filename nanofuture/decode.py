@@ -116,7 +116,7 @@ class Drafter:
 
 @torch.inference_mode()
 def can_draft(model: Objective) -> bool:
-    tokens = torch.zeros(1, 1, dtype=torch.long, device=model.lm.head.weight.device)
+    tokens = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     return next(model.draft(model.lm.states(tokens), lambda k: tokens), None) is not None
 
 

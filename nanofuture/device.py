@@ -79,7 +79,7 @@ def compile_parts(module: nn.Module, **options: Any) -> None:
 def autocast(model: Objective) -> AbstractContextManager[Any]:
     if model.cfg.dtype != "bfloat16":
         return nullcontext()
-    return torch.autocast(model.lm.head.weight.device.type, torch.bfloat16, cache_enabled=False)
+    return torch.autocast(model.device.type, torch.bfloat16, cache_enabled=False)
 
 
 def uncompiled(model: Objective) -> AbstractContextManager[Any]:

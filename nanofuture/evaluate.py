@@ -27,7 +27,7 @@ def evaluating(model: Objective) -> Iterator[None]:
 
 def validate(model: Objective, corpus: Corpus, tokens: int = 0, head: str = "ntp") -> dict[str, float]:
     """Loss and bits per byte over `tokens` of the validation split (0: all of it), then the method's own figures."""
-    lm, device = model.language_model(head), model.lm.head.weight.device
+    lm, device = model.language_model(head), model.device
     figures = {}
     with evaluating(model):
         if model.left_to_right:
@@ -47,7 +47,7 @@ def draft_on_real_text(model: Objective, corpus: Corpus, tokens: int = 0) -> dic
     totals = torch.zeros(HORIZON, 4, dtype=torch.float64)
     with evaluating(model):
         for batch in corpus.validation(model.cfg, tokens):
-            batch = batch.to(model.lm.head.weight.device)
+            batch = batch.to(model.device)
             states = model.lm.states(batch.inputs)
             true_nats, true_best = model.lm.head.score(states["h"], batch.ahead(1))
             for k, h in enumerate(itertools.islice(model.draft(states, batch.ahead), HORIZON), 1):
@@ -84,5 +84,8 @@ def latent_health(name: str, latents: list[torch.Tensor]) -> dict[str, float]:
     """Two signs of collapse in rows (n, D): how many directions they vary in, and how much of them varies at all."""
     x = torch.cat(latents).cpu().double()
     variances = torch.linalg.eigvalsh(x.T.cov(correction=0).nan_to_num()).clamp(min=1e-30)
-    rank, spread = torch.special.entr(variances / variances.sum()).sum().exp(), variances.sum() / x.square().sum(1).mean()
+    rank, spread = (
+        torch.special.entr(variances / variances.sum()).sum().exp(),
+        variances.sum() / x.square().sum(1).mean(),
+    )
     return {f"{name}_rank": rank.item(), f"{name}_spread": spread.item()}

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from nanofuture.config import Config
 from nanofuture.errors import UserError, need
 from nanofuture.model import ROPE_BASE, Transformer
 from nanofuture.norm import EPS
@@ -16,16 +17,36 @@ from nanofuture.tokenizer import END_OF_TEXT, Tokenizer
 def export(model: Objective, folder: Path) -> None:
     cfg = model.cfg
     if type(model.lm) is not Transformer:
-        raise UserError(f"{type(model).__name__} keeps layers at inference that Qwen3 lacks; use sample and eval --tasks")
+        raise UserError(
+            f"{type(model).__name__} keeps layers at inference that Qwen3 lacks; use sample and eval --tasks"
+        )
     if cfg.qk_norm != "head":
         raise UserError("Qwen3 normalises queries and keys per head; only runs with --qk-norm head can be exported")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder; choose another")
     need("eval", "transformers")
-    from transformers import GenerationConfig, Qwen3Config, Qwen3ForCausalLM
+    from transformers import GenerationConfig
 
     tokenizer = Tokenizer(str(cfg.tokenizer))
     ends = {"bos_token_id": tokenizer.eot, "eos_token_id": tokenizer.eot}
+    qwen = qwen_like(cfg, tied=model.lm.head.weight is model.lm.embed.weight, **ends)
+    qwen.load_state_dict(_weights(model))
+    unusable = tokenizer.unusable(cfg.vocab_size) or None
+    qwen.generation_config = GenerationConfig(suppress_tokens=unusable, pad_token_id=tokenizer.eot, **ends)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # a failed export leaves nothing behind
+        qwen.save_pretrained(scratch)
+        _tokenizer(tokenizer, cfg.seq_len).save_pretrained(scratch)
+        folder.mkdir(exist_ok=True)
+        for file in Path(scratch).iterdir():
+            file.rename(folder / file.name)
+
+
+def qwen_like(cfg: Config, tied: bool = True, **options: Any) -> Any:
+    """An untrained Qwen3 of this shape."""
+    need("eval", "transformers")
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
     config = Qwen3Config(
         vocab_size=cfg.vocab_size,
         hidden_size=cfg.width,
@@ -37,20 +58,10 @@ def export(model: Objective, folder: Path) -> None:
         max_position_embeddings=cfg.seq_len,
         rms_norm_eps=EPS,
         rope_parameters={"rope_type": "default", "rope_theta": ROPE_BASE},
-        tie_word_embeddings=model.lm.head.weight is model.lm.embed.weight,
-        **ends,
+        tie_word_embeddings=tied,
+        **options,
     )
-    qwen = Qwen3ForCausalLM(config)
-    qwen.load_state_dict(_weights(model))
-    unusable = tokenizer.unusable(cfg.vocab_size) or None
-    qwen.generation_config = GenerationConfig(suppress_tokens=unusable, pad_token_id=tokenizer.eot, **ends)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # a failed export leaves nothing behind
-        qwen.save_pretrained(scratch)
-        _tokenizer(tokenizer, cfg.seq_len).save_pretrained(scratch)
-        folder.mkdir(exist_ok=True)
-        for file in Path(scratch).iterdir():
-            file.rename(folder / file.name)
+    return Qwen3ForCausalLM(config)
 
 
 def _weights(model: Objective) -> dict[str, Tensor]:
@@ -89,7 +100,9 @@ def _tokenizer(tokenizer: Tokenizer, context: int) -> Any:
     # tiktoken joins whichever neighbours make the token of lowest id, so every way to halve a token is a merge.
     halves = ((token[:cut], token[cut:]) for token in ids for cut in range(1, len(token)))
     merges = [(left, right) for left, right in halves if left in ids and right in ids]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids | {END_OF_TEXT: tokenizer.eot}, merges, ignore_merges=True))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(ids | {END_OF_TEXT: tokenizer.eot}, merges, ignore_merges=True)
+    )
     # Oniguruma reads {1,3}+ as a repeat, not as possessive, and $ as the end of any line.
     pattern = tokenizer.encoding._pat_str if tokenizer.encoding else r"[\s\S]"
     pattern = pattern.replace("{1,3}+", "{1,3}").replace("$", r"\z")

@@ -37,14 +37,20 @@ def _precise(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def _log_softmax(z: Tensor) -> Tensor:
+    """May overwrite z. Compiled code plans its own memory."""
+    z = _precise(z)
+    return torch.log_softmax(z, -1, out=z) if z.is_cpu and not torch.compiler.is_compiling() else z.log_softmax(-1)
+
+
 def _softmax_kernel(logits: list[Tensor], target: Tensor, *share: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     """Cross-entropy of logits[0], and KL from it to each of the others."""
-    log_p = _precise(logits[0]).log_softmax(-1)
+    log_p = _log_softmax(logits[0])
     log_target = log_p.gather(1, target)
     p = log_p.exp() if logits[1:] else log_p.exp_()
     losses, gradients = [-(log_target * share[0]).sum()], []
     for z, weight in zip(logits[1:], share[1:]):
-        log_q = _precise(z).log_softmax(-1)
+        log_q = _log_softmax(z)
         losses.append(((log_p - log_q).mul_(p).sum(-1, keepdim=True) * weight).sum())
         gradients.append(log_q.exp_().sub_(p).mul_(weight).to(z.dtype))  # q - p
     dz = p.mul_(share[0]).to(logits[0].dtype)
@@ -56,7 +62,8 @@ def _bag_kernel(
     logits: list[Tensor], bag: Tensor, in_bag: Tensor, share: Tensor, bias: Tensor, w: Tensor
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Weighted binary cross-entropy against a set: sum of w softplus(z) over V, less w z over the set."""
-    z = _precise(logits[0]).add_(bias)
+    z = _precise(logits[0])
+    z = z + bias if torch.compiler.is_compiling() else z.add_(bias)  # compiled code would copy a changed input back
     w_bag = w.expand_as(z).gather(1, bag) * in_bag * share
     loss = (F.softplus(z).mul_(w).sum(-1, keepdim=True) * share).sum() - (z.gather(1, bag) * w_bag).sum()
     return [loss], [z.sigmoid_().mul_(w).mul_(share).scatter_add_(1, bag, -w_bag).to(logits[0].dtype)]
@@ -94,7 +101,9 @@ class Unembedding(nn.Module):
             losses = [masked_mean(-log_p.gather(2, targets[..., None]), valid)]
             for s, mask in students:
                 log_q = _precise(F.linear(s, self.weight.detach())).log_softmax(-1)
-                losses.append(masked_mean(F.kl_div(log_q, log_p.detach(), reduction="none", log_target=True).sum(-1), mask))
+                losses.append(
+                    masked_mean(F.kl_div(log_q, log_p.detach(), reduction="none", log_target=True).sum(-1), mask)
+                )
             return losses
         weights = [shares(mask, self.weight.dtype) for mask in (valid, *(mask for _, mask in students))]
         return self._chunked(self.softmax_kernel, [h, *(s for s, _ in students)], [targets, *weights])
@@ -139,8 +148,10 @@ class Unembedding(nn.Module):
             dW, dbias = (torch.zeros_like(p) if learning and p is not None and p.requires_grad else None
                          for p in (self.weight, bias))  # fmt: skip
             totals = self.weight.new_zeros(len(xs))
+            buffers = [W.new_empty(min(n, len(x)), len(W)) for x in xs]
             for rows in (slice(start, start + n) for start in range(0, len(xs[0]), n)):
-                losses, dzs = kernel([x[rows] @ W.T for x in xs], *(c[rows].clone() for c in columns), *constants)
+                logits = [torch.mm(x[rows], W.T, out=buffer[: len(x[rows])]) for x, buffer in zip(xs, buffers)]
+                losses, dzs = kernel(logits, *(column[rows].clone() for column in columns), *constants)
                 totals += torch.stack(losses)
                 for i in range(len(xs) if learning else 0):
                     torch.mm(dzs[i], W, out=dxs[i][rows])

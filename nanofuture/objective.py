@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import get_type_hints
 
+import torch
 from torch import Tensor, nn
 
 from nanofuture.batch import Batch
@@ -23,6 +24,10 @@ class Objective(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.cfg = cfg
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
 
     @classmethod
     def config_class(cls) -> type[Config]:

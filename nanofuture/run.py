@@ -33,7 +33,9 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
     except (OSError, RuntimeError) as error:  # torch.save wraps a failed write in the latter
         temporary.unlink(missing_ok=True)
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise UserError(f"could not write {path} ({cause}); any earlier one is intact: free space, then retry") from error
+        raise UserError(
+            f"could not write {path} ({cause}); any earlier one is intact: free space, then retry"
+        ) from error
 
 
 class Run:

@@ -79,7 +79,9 @@ def open_shards(folder: Path) -> tuple[list[Shard], list[Shard], str | None] | N
     if (folder / UNFINISHED).exists():
         raise UserError(f"the preparation of {folder} did not finish; run data.py again")
     if (folder / "meta.pkl").exists():  # never unpickled: that would run whatever it holds
-        raise UserError(f"{folder} is a character-level nanoGPT folder; pass its text instead: --data {folder}/input.txt")
+        raise UserError(
+            f"{folder} is a character-level nanoGPT folder; pass its text instead: --data {folder}/input.txt"
+        )
     files = sorted(f for f in folder.iterdir() if f.suffix in (".npy", ".bin") and not f.name.startswith("."))
     if not files:
         return None
@@ -98,7 +100,9 @@ def _ours(folder: Path) -> tuple[list[Shard], list[Shard], str]:
             raise UserError(f"{folder} is in shard format {meta['format']}; upgrade nanofuture to read it")
         listed, tokenizer = [dict(meta[split]["shards"]) for split in ("train", "val")], meta["tokenizer"]
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{folder}/meta.json is missing or damaged ({error!r}); copy it again or rerun data.py") from error
+        raise UserError(
+            f"{folder}/meta.json is missing or damaged ({error!r}); copy it again or rerun data.py"
+        ) from error
     train, val = ([_open(folder / name) for name in names] for names in listed)
     for shard, length in zip(train + val, [*listed[0].values(), *listed[1].values()]):
         if len(shard) != length:

@@ -40,7 +40,9 @@ def find_files(path: Path, but: Path | None = None) -> list[Path]:
 
     found: list[Path] = []
     for folder, folders, names in os.walk(path, onerror=fail, followlinks=True):
-        folders[:] = (name for name in filter(shown, folders) if not but or Path(folder, name).resolve() != but.resolve())
+        folders[:] = (
+            name for name in filter(shown, folders) if not but or Path(folder, name).resolve() != but.resolve()
+        )
         found += (Path(folder, name) for name in filter(shown, names))
     return sorted(found, key=lambda file: file.parts)
 

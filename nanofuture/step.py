@@ -13,7 +13,7 @@ from nanofuture.optim import Optimizer, schedule
 
 class Stepper:
     def __init__(self, model: Objective) -> None:
-        self.model, self.cfg, self.device = model, model.cfg, model.lm.head.weight.device
+        self.model, self.cfg, self.device = model, model.cfg, model.device
         self.optimizer = Optimizer(model)
         self.ddp = None
         if ranks() > 1:

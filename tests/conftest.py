@@ -21,7 +21,9 @@ def text(tmp_path_factory):
     """A folder of small documents of uneven length."""
     folder = tmp_path_factory.mktemp("text")
     for i in range(60):
-        (folder / f"{i:02}.txt").write_text(f"def f{i}(x):\n" + f"    x += {i * i}\n" * (i % 5) + "    return x\n" * (i % 2))
+        (folder / f"{i:02}.txt").write_text(
+            f"def f{i}(x):\n" + f"    x += {i * i}\n" * (i % 5) + "    return x\n" * (i % 2)
+        )
     return str(folder)
 
 

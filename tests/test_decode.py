@@ -53,7 +53,9 @@ def test_greedy_drafting_equals_plain_at_every_edge(cls, flags):
             assert [token.id for token in made] == expected[:budget]
             origins.update(token.origin for token in made)
         for stop in set(expected):
-            assert [token.id for token in greedy(model, prompt, 24, draft=5, stop=stop)] == expected[: expected.index(stop)]
+            assert [token.id for token in greedy(model, prompt, 24, draft=5, stop=stop)] == expected[
+                : expected.index(stop)
+            ]
     assert origins["drafted"] and origins["corrected"]
 
 
@@ -132,7 +134,9 @@ GOOD, POOR = Table.P + 0.3 * Table.P.T, -3 * Table.P
 
 @pytest.mark.parametrize("Q", [GOOD, POOR], ids=["good", "poor"])
 @pytest.mark.parametrize(
-    "sampling", [{}, dict(temperature=0.6), dict(top_k=2), dict(top_p=0.7, temperature=1.3), dict(confidence=0.6)], ids=str
+    "sampling",
+    [{}, dict(temperature=0.6), dict(top_k=2), dict(top_p=0.7, temperature=1.3), dict(confidence=0.6)],
+    ids=str,
 )
 def test_sampled_output_has_the_plain_distribution(Q, sampling):
     assert surprise(Table(Q), lambda tokens: Table.P[tokens[-1]], **sampling) < 4
@@ -199,7 +203,13 @@ def test_sample_prints_the_prompt_and_its_continuation_only(run, prompt, capsys)
 
 
 def test_sample_refuses(run, text, tmp_path):
-    for flags in (["--top-p", "0"], ["--temperature", "-1"], ["--temperature", "nan"], ["--draft", "-1"], ["--seed", "-1"]):
+    for flags in (
+        ["--top-p", "0"],
+        ["--temperature", "-1"],
+        ["--temperature", "nan"],
+        ["--draft", "-1"],
+        ["--seed", "-1"],
+    ):
         assert flags[0] in refusal(HiLP, "sample", run, *flags)
     assert "no head named" in refusal(HiLP, "sample", run, "--head", "other")
     assert "no parts that draft" in refusal(NCP, "sample", train(NCP, text, tmp_path).cfg.out, "--draft", 2)
@@ -213,7 +223,10 @@ def test_eval_against_a_loop(run, text, capsys):
     nats, columns = [], collections.defaultdict(list)
     for start in range(0, len(val) - 1, 16):
         row = torch.tensor([val[start : start + 17]])
-        h, batch = model.lm.states(row[:, :-1])["h"][0], nf.Batch.of(row.masked_fill(row == EOT, 0).masked_fill(row == 256, EOT))
+        h, batch = (
+            model.lm.states(row[:, :-1])["h"][0],
+            nf.Batch.of(row.masked_fill(row == EOT, 0).masked_fill(row == 256, EOT)),
+        )
         logits = model.lm.head(h)
         true = F.cross_entropy(logits, row[0, 1:], reduction="none")
         nats += true.tolist()
@@ -225,7 +238,9 @@ def test_eval_against_a_loop(run, text, capsys):
     assert len(nats) == len(val) - 1
     assert (figures["val_loss"], figures["val_bpb"]) == pytest.approx((np.mean(nats), np.mean(nats) / np.log(2)))
     expected = np.array([np.mean(rows, 0) for rows in columns.values()]).T
-    np.testing.assert_allclose([figures[key] for key in ("draft_match", "rollout_ce", "excess_ce")], expected, atol=1e-4)
+    np.testing.assert_allclose(
+        [figures[key] for key in ("draft_match", "rollout_ce", "excess_ce")], expected, atol=1e-4
+    )
     assert figures["avg_match"] == pytest.approx(expected[0, :4].mean())
     assert 1 < figures["accepted_per_step"] <= 9
 

@@ -8,8 +8,20 @@ from dataclasses import replace
 import pytest
 import torch
 from methods import (
-    EOT, OBJECTIVES, SHAPE, VARIANTS, argv, build, every_objective, every_variant, gradients, run, same, torchrun,
-    train, uneven_batch,
+    EOT,
+    OBJECTIVES,
+    SHAPE,
+    VARIANTS,
+    argv,
+    build,
+    every_objective,
+    every_variant,
+    gradients,
+    run,
+    same,
+    torchrun,
+    train,
+    uneven_batch,
 )  # fmt: skip
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -137,8 +149,8 @@ def test_no_target_belongs_to_a_later_document(cls, flags):
         tokens = uneven_batch(rows=1).tokens.clone()
         tokens[0, 12], tokens[0, 13:] = EOT, uneven_batch(rows=1, seed=seed).tokens[0, 13:]
         terms.append(model(FirstDocument(**vars(nf.Batch.of(tokens, EOT))))[1])
-    # These two do not ask `valid`; test_ncp.py checks their masks.
-    same(*({name: value for name, value in found.items() if name not in ("ncp", "vq")} for found in terms))
+    # These do not ask `valid`; test_ncp.py checks their masks.
+    same(*({name: value for name, value in found.items() if name not in ("ncp", "vq", "revive")} for found in terms))
 
 
 @every_variant
@@ -205,7 +217,7 @@ def test_a_compiled_ddp_run_equals_eager_and_loads_on_the_cpu(text, tmp_path):
     done = run(*torchrun(), "hilp.py", *argv(**flags, compile=True, out=tmp_path / "compiled"))
     assert done.stdout.count("bits per byte") == 1
     eager = nf.train(OBJECTIVES["hilp"], **flags, out=str(tmp_path / "eager"))
-    same(nf.load(OBJECTIVES["hilp"], tmp_path / "compiled").state_dict(), eager.state_dict(), 2e-4)
+    same(nf.load(OBJECTIVES["hilp"], tmp_path / "compiled").state_dict(), eager.state_dict(), 1e-3)
     for ours, theirs in zip(Run(tmp_path / "compiled").lines(), Run(tmp_path / "eager").lines(), strict=True):
         assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-3)
 

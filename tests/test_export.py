@@ -34,7 +34,14 @@ def exported(cls, run, folder):
 
 @pytest.mark.parametrize(
     ("script", "name"),
-    [("hilp", "bytes"), ("ntp", "gpt2"), ("ntp", "cl100k_base"), ("mtp", "bytes"), ("nextlat", "bytes"), ("fsp", "bytes")],
+    [
+        ("hilp", "bytes"),
+        ("ntp", "gpt2"),
+        ("ntp", "cl100k_base"),
+        ("mtp", "bytes"),
+        ("nextlat", "bytes"),
+        ("fsp", "bytes"),
+    ],
 )
 def test_an_export_matches_ours(script, name, text, tmp_path, request):
     if name != "bytes":
@@ -59,7 +66,9 @@ def test_an_export_matches_ours(script, name, text, tmp_path, request):
 
 def test_export_refuses(run, text, tmp_path):
     assert "Qwen3 lacks" in refusal(NCP, "export", train(NCP, text, tmp_path / "a").cfg.out, tmp_path / "hf")
-    assert "--qk-norm head" in refusal(NTP, "export", train(NTP, text, tmp_path / "b", qk_norm="layer").cfg.out, tmp_path / "hf")
+    assert "--qk-norm head" in refusal(
+        NTP, "export", train(NTP, text, tmp_path / "b", qk_norm="layer").cfg.out, tmp_path / "hf"
+    )
     assert not (tmp_path / "hf").exists()
     assert "not an empty folder" in refusal(HiLP, "export", run, run)
 
@@ -75,10 +84,21 @@ def write_task(folder, name, records, **spec):
 def tasks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     contexts = ["def f1(x):\n    ", "def f22(x", "    x += 4\n" * 9 + "    ret", "é日本 def", "d"]
-    records = [{"q": q, "a": a, "options": [a, "zq", "é"]} for q, a in zip(contexts, ["x +=", "):", "urn", " f", "ef f"])]
+    records = [
+        {"q": q, "a": a, "options": [a, "zq", "é"]} for q, a in zip(contexts, ["x +=", "):", "urn", " f", "ef f"])
+    ]
     fields = dict(doc_to_text="q", doc_to_target="a", target_delimiter="")
-    write_task(folder, "choose", records, **fields | dict(doc_to_target=0), output_type="multiple_choice", doc_to_choice="options")
-    write_task(folder, "likely", [*records, {"q": "", "a": "def", "options": []}], **fields, output_type="loglikelihood")
+    write_task(
+        folder,
+        "choose",
+        records,
+        **fields | dict(doc_to_target=0),
+        output_type="multiple_choice",
+        doc_to_choice="options",
+    )
+    write_task(
+        folder, "likely", [*records, {"q": "", "a": "def", "options": []}], **fields, output_type="loglikelihood"
+    )
     write_task(folder, "rolling", records, doc_to_text="", doc_to_target="q", output_type="loglikelihood_rolling")
     generation = {"until": ["\n", " 1"], "max_gen_toks": 4, "do_sample": False}
     write_task(folder, "write", records, **fields, output_type="generate_until", generation_kwargs=generation)
@@ -102,7 +122,9 @@ def test_the_harness_scores_our_adapter_as_it_scores_the_export(run, tasks, tmp_
 
     names = ["choose", "likely", "rolling", "write"]
     exported(HiLP, run, tmp_path)
-    options = dict(tasks=names, task_manager=TaskManager(include_path=str(tasks), include_defaults=False), bootstrap_iters=0)
+    options = dict(
+        tasks=names, task_manager=TaskManager(include_path=str(tasks), include_defaults=False), bootstrap_iters=0
+    )
     theirs = simple_evaluate("hf", {"pretrained": str(tmp_path), "dtype": "float32"}, device="cpu", **options)
     ours = simple_evaluate(Adapter(nf.load(HiLP, run)), **options)
     texts = [[sample["resps"] for sample in found["samples"]["write"]] for found in (ours, theirs)]

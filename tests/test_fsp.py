@@ -39,7 +39,9 @@ def test_idf_and_prior_against_a_count(text):
     model, corpus = build(FSP, vocab_size=257, steps=2, tau=4), open_corpus(text)
     model.prepare(corpus)
     rows = [row for step in (0, 1) for row in corpus.batch(model.cfg, step).tokens.tolist()]
-    bags = [{row[t + k] for k in (2, 3, 4) if t + k <= 16 and 256 not in row[t : t + k]} for row in rows for t in range(16)]
+    bags = [
+        {row[t + k] for k in (2, 3, 4) if t + k <= 16 and 256 not in row[t : t + k]} for row in rows for t in range(16)
+    ]
     n, df = sum(map(bool, bags)), [sum(i in found for found in bags) for i in range(257)]
     idf = torch.tensor([math.log((1 + n) / (1 + count)) + 1 for count in df]).double()
     same(model.w, idf / idf.mean(), 1e-5)

@@ -20,7 +20,11 @@ def test_an_installed_copy_trains(how, tmp_path):
         run(*pip, "wheel", *offline, "-w", tmp_path, source)
         (what,) = tmp_path.glob("*.whl")
     else:
-        for words in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "t"]):
+        for words in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "t"],
+        ):
             run("git", *words, cwd=source)
         what = f"git+{source.as_uri()}"
     run(*pip, "install", *offline, "--target", target, what)

@@ -62,7 +62,9 @@ def reference(model, tokens):
               if EOT not in tokens[m * k - 1 : (m + 1) * k - 1]]  # fmt: skip
     nearest = [min((book - segment).square().mean(1)) for row in c.detach()
                for segment, book in zip(row.chunk(len(books)), books)]  # fmt: skip
-    return rms(x, lm.norm.weight), z, concept, sum(errors) / max(len(errors), 1), sum(nearest) / len(nearest)
+    closest = [min((segments - entry).square().mean(1)) for segments, book in zip(c.detach().chunk(len(books), 1), books)
+               for entry in book]  # fmt: skip
+    return rms(x, lm.norm.weight), z, concept, *(sum(e) / max(len(e), 1) for e in (errors, nearest, closest))
 
 
 @every_chunk
@@ -76,14 +78,17 @@ def reference(model, tokens):
     ],
 )
 def test_against_the_equations(chunk, flags):
-    model, batch = build(NCP, logit_chunk=chunk, entries=5, alpha=0.3, beta=0.6, **flags), uneven_batch(T=14)
-    h, z, concept, errors, vq = zip(*(reference(model, row) for row in batch.inputs))
+    model, batch = (
+        build(NCP, logit_chunk=chunk, entries=5, alpha=0.3, beta=0.6, revive_weight=0.2, **flags),
+        uneven_batch(T=14),
+    )
+    h, z, concept, errors, vq, revive = zip(*(reference(model, row) for row in batch.inputs))
     W, z, concept = model.lm.head.weight, torch.stack(z), torch.stack(concept)
-    expected = {"ntp": token_loss(batch, W, h, 1), "ncp": sum(errors) / 4, "vq": sum(vq) / 4}
+    expected = {"ntp": token_loss(batch, W, h, 1), "ncp": sum(errors) / 4, "vq": sum(vq) / 4, "revive": sum(revive) / 4}
     for i, head in enumerate(model.heads):
         state = rms(head(z + model.g[i].tanh() * concept if model.cfg.concept_gate else z), model.lm.norm.weight)
         expected["mtp"] = expected.get("mtp", 0) + token_loss(batch, W, state, i + 2)
-    check_terms(model, batch, expected, {"ntp": 1, "ncp": 0.3, "vq": 0.6, "mtp": 1})
+    check_terms(model, batch, expected, {"ntp": 1, "ncp": 0.3, "vq": 0.6, "revive": 0.2, "mtp": 1})
 
 
 @every_wiring
@@ -113,7 +118,8 @@ def test_vq_moves_only_the_codebooks_and_ncp_reaches_only_earlier_concepts(resid
     model, embedded = build(NCP, residuals=residuals), []
     model.lm.embed.register_forward_hook(lambda _, __, e: embedded.append(e))
     terms = model(uneven_batch(rows=1))[1]
-    assert [name for name, g in gradients(model, terms["vq"]).items() if g.any()] == ["lm.quantiser.codebooks"]
+    for term in ("vq", "revive"):
+        assert [name for name, g in gradients(model, terms[term]).items() if g.any()] == ["lm.quantiser.codebooks"]
     (gradient,) = torch.autograd.grad(terms["ncp"], embedded)
     assert gradient[0].any(-1).tolist() == [True] * 12 + [False] * 4  # the last chunk is only ever a target
 
@@ -151,7 +157,9 @@ def test_adaptation(text, tmp_path):
         same(nf.load(NCP, out).state_dict(), model.state_dict(), 0)
         after = {name.replace("base_layer.", ""): w for name, w in model.state_dict().items()}
         moved = {name for name in base if not torch.equal(base[name], after[name])}
-        assert moved == {"vq": {"lm.quantiser.codebooks", "lm.quantiser.heads.weight"}, "lora": set()}.get(adapt, {*base})
+        assert moved == {"vq": {"lm.quantiser.codebooks", "lm.quantiser.heads.weight"}, "lora": set()}.get(
+            adapt, {*base}
+        )
         assert all(w.any() for name, w in after.items() if "lora_B" in name)
         counts[adapt] = sum(p.numel() for p in model.parameters() if p.requires_grad)
     assert counts["lora"] == pytest.approx(counts["vq"], rel=0.1)

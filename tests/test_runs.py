@@ -38,13 +38,18 @@ def wait_for(condition, process):
 
 
 def size(path):
-    return path.stat().st_size if path.exists() else 0
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
 
 
 def test_kill_9_at_any_moment(text, tmp_path):
     """NANOFUTURE_KILLS=50 makes this the long version."""
     kills, rng, out = int(os.environ.get("NANOFUTURE_KILLS", 6)), random.Random(0), tmp_path / "killed"
-    flags = SHAPE | dict(data=text, summary="revlm", steps=6 * kills, save_every=2, log_every=1, eval_every=5, device="cpu")
+    flags = SHAPE | dict(
+        data=text, summary="revlm", steps=20 * kills, save_every=2, log_every=1, eval_every=25, device="cpu"
+    )
     command = [sys.executable, "fsp.py", *argv(**flags, out=out, resume=True)]
     landed = []
     for kill in range(kills):
@@ -53,7 +58,8 @@ def test_kill_9_at_any_moment(text, tmp_path):
         with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
             wait_for(out.exists if kill == 0 else lambda: size(log) > before, process)  # noqa: B023
             if kill % 2:
-                wait_for(lambda: size(saving) and saving.stat().st_mtime >= log.stat().st_mtime, process)  # noqa: B023
+                stale = size(saving)
+                wait_for(lambda: size(saving) not in (0, stale), process)  # noqa: B023
             elif kill:
                 time.sleep(rng.uniform(0, 0.08))
             process.kill()
@@ -65,7 +71,7 @@ def test_kill_9_at_any_moment(text, tmp_path):
     same(nf.load(FSP, out).state_dict(), whole.state_dict(), 0)
     for stage in (".", "teacher"):
         assert logged(out / stage) == logged(tmp_path / "whole" / stage)
-        assert [line["step"] for line in logged(out / stage) if "loss" in line] == list(range(1, 6 * kills + 1))
+        assert [line["step"] for line in logged(out / stage) if "loss" in line] == list(range(1, 20 * kills + 1))
 
 
 @pytest.mark.parametrize(("kind", "ranks"), [(signal.SIGINT, 1), (signal.SIGTERM, 1), (signal.SIGTERM, 2)])
@@ -111,7 +117,9 @@ def test_a_full_disk_keeps_the_checkpoint(text, tmp_path):
     train(NTP, text, tmp_path, stop_at=2)
     before, limits = Run(tmp_path).checkpoint.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     limit = dict(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1])))
-    done = subprocess.run([sys.executable, "ntp.py", "--resume", "--out", tmp_path], cwd=ROOT, capture_output=True, text=True, **limit)
+    done = subprocess.run(
+        [sys.executable, "ntp.py", "--resume", "--out", tmp_path], cwd=ROOT, capture_output=True, text=True, **limit
+    )
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "could not write" in done.stderr and os.strerror(errno.EFBIG) in done.stderr
     assert Run(tmp_path).checkpoint.read_bytes() == before and not list(tmp_path.glob("*.tmp"))
@@ -150,7 +158,9 @@ def test_damaged_runs(text, tmp_path):
     assert "no config.json" in refusal(NTP, "sample", tmp_path)
     folder = Run(train(NTP, text, tmp_path).cfg.out)
     folder.checkpoint.write_bytes(folder.checkpoint.read_bytes()[:-100])
-    assert "truncated" in refusal(NTP, "sample", tmp_path) and "truncated" in refusal(NTP, "--resume", "--out", tmp_path)
+    assert "truncated" in refusal(NTP, "sample", tmp_path) and "truncated" in refusal(
+        NTP, "--resume", "--out", tmp_path
+    )
     folder.config.write_text(folder.config.read_text().replace('"format": 1', '"format": 2'))
     assert "upgrade" in refusal(NTP, "eval", tmp_path)
 
@@ -168,7 +178,9 @@ def test_default_folders(text, tmp_path, monkeypatch, capsys):
 
 def test_init_from(text, tmp_path):
     source = train(NTP, text, tmp_path / "a")
-    model = nf.train(HiLP, init_from=str(tmp_path / "a"), data=text, out=str(tmp_path / "b"), steps=1, lr=0, device="cpu")
+    model = nf.train(
+        HiLP, init_from=str(tmp_path / "a"), data=text, out=str(tmp_path / "b"), steps=1, lr=0, device="cpu"
+    )
     same(model.lm.state_dict(), source.lm.state_dict(), 0)
     assert "another shape" in refusal(NTP, "--init-from", tmp_path / "a", "--layers", 3, "--out", tmp_path / "c")
     assert "another shape" in refusal(NCP, "--init-from", tmp_path / "a", "--out", tmp_path / "c")
@@ -239,5 +251,7 @@ def test_help_explains_every_flag(cls, capsys):
 
 def test_the_shared_package_knows_no_method():
     for path in Path(nf.__file__).parent.glob("*.py"):
-        imports = [line.split()[1] for line in path.read_text().splitlines() if line.strip().startswith(("import ", "from "))]
+        imports = [
+            line.split()[1] for line in path.read_text().splitlines() if line.strip().startswith(("import ", "from "))
+        ]
         assert not {script.stem for script in ROOT.glob("*.py")} & set(imports), path

@@ -1,0 +1,367 @@
+"""Speed and memory of the real code. docs/performance.md explains each column.
+
+    python bench.py                   train, a short memory, and decode
+    python bench.py train             each objective's training step: HiLP's table 5
+    python bench.py memory            MTP's per-head backward, then `loss`
+    python bench.py loss              our vocabulary loss beside PyTorch's two
+    python bench.py decode [RUN...]   plain and speculative decoding of trained runs
+    python bench.py estimate          FLOPs and peak memory from fake tensors, at any size
+
+Training flags, such as --size 124m, --seq-len, --dtype and --compile, apply to every row.
+"""
+
+import argparse
+import importlib
+import json
+import platform
+import runpy
+import statistics
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from tqdm import tqdm
+
+import nanofuture as nf
+from nanofuture import measure
+from nanofuture.config import GPU_SIZES
+from nanofuture.corpus import open_corpus
+from nanofuture.decode import can_draft
+from nanofuture.device import autocast, check_compiler, machine_flags, pick_device, place, summed, uncompiled
+from nanofuture.errors import Parser, one_line_errors
+from nanofuture.evaluate import evaluating, held_out_prompts
+from nanofuture.report import PALETTE, Row, figure, table
+from nanofuture.run import Run
+
+sys.path.insert(0, str(Path(__file__).parent))  # the method files, in an installed copy too
+METHODS = {"ntp": "NTP", "mtp": "MTP", "nextlat": "NextLat", "hilp": "HiLP", "fsp": "FSP", "ncp": "NCP"}
+REAL_VOCABULARY = 100_352
+Flags = dict[str, Any]
+Jobs = list[tuple[Row, Callable[..., Row]]]  # a row's labels, and what measures it
+
+
+class Peer(nf.Objective):
+    """Another codebase's model and loss, under our optimizer: `qwen3`, or the path of nanoGPT's model.py."""
+
+    def __init__(self, cfg: nf.Config, name: str) -> None:
+        super().__init__(cfg)
+        self.is_qwen = name == "qwen3"
+        if self.is_qwen:
+            from nanofuture.export import qwen_like
+
+            self.lm = qwen_like(cfg)
+        else:
+            gpt = runpy.run_path(name)
+            shape = dict(n_layer=cfg.layers, n_head=cfg.heads, n_embd=cfg.width, bias=False)
+            self.lm = gpt["GPT"](gpt["GPTConfig"](block_size=cfg.seq_len, vocab_size=cfg.vocab_size, **shape))
+
+    def forward(self, batch: nf.Batch) -> nf.Loss:
+        x = batch.inputs
+        return self.lm(x, labels=x, use_cache=False).loss if self.is_qwen else self.lm(x, batch.ahead(1).contiguous())[
+            1
+        ], {}
+
+
+def configured(spec: str, flags: Flags) -> tuple[Any, nf.Config]:
+    """The class and flags that a row such as "mtp --future-tokens 5" means."""
+    name, *words = spec.split()
+    if name == "qwen3" or name.endswith("model.py"):
+        return partial(Peer, name=name), nf.Config.sized(**flags)
+    nf.Config.require(name in METHODS, f"{name} is none of {', '.join(METHODS)}, qwen3, or nanoGPT's model.py")
+    cls, parser = getattr(importlib.import_module(name), METHODS[name]), Parser()
+    cls.config_class().add_flags(parser)
+    return cls, cls.config_class().sized(**flags | vars(parser.parse_args(words)))
+
+
+def repeated(once: Callable[[], dict[str, float]], seconds: float) -> list[dict[str, float]]:
+    """At least one sample, and more until `seconds` have passed on any rank."""
+    samples = [once()]
+    while not summed(torch.tensor(int(sum(sample["step"] for sample in samples) >= seconds))):
+        samples.append(once())
+    return samples
+
+
+def time_step(spec: str, flags: Flags, ranks: int, seconds: float) -> Row:
+    cls, cfg = configured(spec, flags)
+    torch.manual_seed(0)
+    place(model := cls(cfg))
+    stepper, batch = measure.TimedStepper(model), measure.random_batch(cfg, cfg.batch_size // ranks)
+    if stepper.device.type == "cpu":
+        with uncompiled(model):
+            row = measure.metered_step(stepper, batch)  # which is a warm-up too
+    else:
+        row = {"flops": measure.estimate(cls, configured(spec, flags | {"batch_size": 1})[1])["flops"]}
+    for _ in range(2 if cfg.compile or stepper.device.type != "cpu" or ranks > 1 else 0):
+        stepper.timed(batch)
+    row["samples"] = repeated(partial(stepper.timed, batch), seconds)
+    total, kept = (sum(p.numel() for p in module.parameters()) for module in (model, model.lm))
+    if stepper.device.type == "cuda":
+        state = sum(x.nbytes for state in stepper.optimizer.state.values() for x in state.values()) + 8 * total
+        row |= {"peak_bytes": (peak := torch.cuda.max_memory_allocated()), "activation_bytes": peak - state}
+    return row | {"parameters": total, "inference_parameters": kept, "tokens": len(batch) * ranks * cfg.seq_len}
+
+
+def time_loss(kind: str, flags: Flags, seconds: float) -> Row:
+    cfg = nf.Config.sized(**flags)
+    model, device = nf.Objective(cfg), pick_device(cfg.device)
+    model.head = head = nf.Unembedding(cfg, cfg.width)
+    place(model)
+    h = torch.randn(cfg.batch_size, cfg.seq_len, cfg.width, device=device, requires_grad=True)
+    batch = measure.random_batch(cfg, cfg.batch_size).to(device)
+    targets, valid = batch.ahead(1), batch.valid(1)
+
+    def once() -> dict[str, float]:
+        start = measure.clock(device)
+        with autocast(model):
+            if kind == "ours":
+                loss = head.cross_entropy(h, targets, valid)
+            elif kind == "plain PyTorch":
+                loss = F.cross_entropy(head(h).flatten(0, 1), targets.flatten())
+            else:
+                chunked = torch.nn.LinearCrossEntropyOptions()
+                loss = F.linear_cross_entropy(h.flatten(0, 1), head.weight, targets.flatten(), options=chunked)
+        loss.backward()
+        h.grad = head.weight.grad = None
+        return {"step": measure.clock(device) - start}
+
+    with uncompiled(model), measure.Meter() as meter:
+        once()
+    if cfg.compile:
+        once()
+    samples = repeated(once, seconds)
+    peak = torch.cuda.max_memory_allocated() - head.weight.nbytes - h.nbytes if h.is_cuda else meter.peak
+    return {"samples": samples, "activation_bytes": peak - head.weight.nbytes}
+
+
+def time_decoding(source: str, flags: Flags, settings: list[tuple[float, int, float]], prompts: int) -> Row:
+    """One model's settings take turns on each prompt, so that a busy machine slows them alike."""
+    if source in METHODS:
+        cls, cfg = configured(source, flags | {"compile": False})
+        model, corpus = cls(cfg), open_corpus("stdlib")
+    else:
+        model = nf.load(configured(Path(Run(source).describe()["script"]).stem, {})[0], source)
+        corpus = open_corpus(model.cfg.data, model.cfg.tokenizer)
+    model.to(device := pick_device(flags["device"])).cfg.dtype = flags["dtype"]
+    settings = [s for s in settings if not s[1] or can_draft(model)]
+    banned, totals = corpus.tokenizer.unusable(model.cfg.vocab_size), {s: [0.0, 0, 0] for s in settings}
+    with evaluating(model):
+        for i, prompt in enumerate([[0], *held_out_prompts(model, corpus, prompts)]):
+            for temperature, draft, confidence in settings:
+                sampler, start = nf.Sampler(temperature, seed=i, banned=banned), measure.clock(device)
+                made = list(
+                    nf.generate(model, prompt, min(model.cfg.seq_len - len(prompt), 96), sampler, draft, confidence)
+                )
+                found = measure.clock(device) - start, len(made), sum(token.origin != "drafted" for token in made)
+                if i:  # the first prompt warms up
+                    key = temperature, draft, confidence
+                    totals[key] = [total + x for total, x in zip(totals[key], found)]
+    return {"settings": totals}
+
+
+def interleaved(jobs: Jobs, args: argparse.Namespace, ranks: int = 1) -> list[Row]:
+    """Every job once a round, each in a new process. Times are medians over all rounds."""
+    rows: list[Row] = [labels | {"samples": []} for labels, _ in jobs]
+    for i in tqdm([*range(len(jobs))] * args.rounds, leave=False):
+        if "error" not in rows[i]:
+            found = measure.isolated(partial(jobs[i][1], seconds=args.seconds), args.flags["device"], ranks)
+            rows[i] |= found | {"samples": rows[i]["samples"] + found.get("samples", [])}
+    for row in rows:
+        if samples := row.pop("samples"):
+            row |= {f"{name}_ms": 1e3 * statistics.median(s[name] for s in samples) for name in samples[0]}
+            steps = sorted(1e3 * sample["step"] for sample in samples)
+            row["spread"] = (steps[len(steps) * 3 // 4] - steps[len(steps) // 4]) / 2 / row["step_ms"]
+        row |= {name.replace("_bytes", "_mb"): row.pop(name) / 1e6 for name in list(row) if name.endswith("_bytes")}
+    return rows
+
+
+STEP = {"step ms": "{step_ms:,.0f} ± {spread:.0%}"}
+
+
+def train(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
+    flags = args.flags | {"batch_size": args.flags["batch_size"] * args.ranks}
+    jobs: Jobs = [({"objective": spec}, partial(time_step, spec, flags, args.ranks)) for spec in args.objectives]
+    rows = interleaved(jobs, args, args.ranks)
+    peak = measure.matmul_peak(pick_device(flags["device"]), getattr(torch, flags["dtype"]))
+    peak *= 1 if flags["device"] == "cpu" else args.ranks
+    done = [row for row in rows if "error" not in row]
+    for row in done:
+        row["tokens_per_second"] = row["tokens"] / row["step_ms"] * 1e3
+        row["mfu"], row["matmul_peak"] = row["tokens_per_second"] * row["flops"] / peak, peak
+        row["relative_speed"] = row["tokens_per_second"] / done[0]["tokens_per_second"]
+        row["flop_limit"] = done[0]["flops"] / row["flops"]
+    with figure(args.figures / "train.png") as axes:
+        for ax in axes:
+            names = [row["objective"].replace(" --", "\n--") for row in done]
+            colours = [dict(zip(METHODS, PALETTE)).get(name.split()[0], PALETTE[-1]) for name in names]
+            ax.bar(names, [row["relative_speed"] for row in done], color=colours)
+            ax.plot(names, [row["flop_limit"] for row in done], "k_", markersize=40)
+            ax.set(ylabel="speed, relative to the first", title="Training speed, and the limit that FLOPs set (line)")
+    return rows, {
+        "objective": "{objective}", "parameters": "{parameters:,}", "at inference": "{inference_parameters:,}", **STEP,
+        "forward": "{forward_ms:,.0f}", "backward": "{backward_ms:,.0f}", "optimizer": "{optimizer_ms:,.0f}",
+        "tokens/s": "{tokens_per_second:,.0f}", "peak MB": "{peak_mb:,.0f}", "FLOPs/token": "{flops:.3g}",
+        "MFU": "{mfu:.0%}", "relative": "{relative_speed:.2f}", "FLOP limit": "{flop_limit:.2f}",
+    }  # fmt: skip
+
+
+def memory(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
+    ways = {
+        "naive": "--no-per-head --logit-chunk 0",
+        "per-head": "--logit-chunk 0",
+        "chunked": "--no-per-head",
+        "both": "",
+    }
+    flags = {"vocab_size": REAL_VOCABULARY} | args.flags
+    specs = [
+        ({"heads": n, "way": way}, f"mtp --future-tokens {n} {words}")
+        for n in args.future_tokens
+        for way, words in ways.items()
+    ]
+    rows = interleaved([(labels, partial(time_step, spec, flags, 1)) for labels, spec in specs], args)
+    with figure(args.figures / "memory.png", 2) as axes:
+        for ax, key, label in zip(axes, ["activation_mb", "step_ms"], ["peak activation memory, GB", "step, seconds"]):
+            for way, colour, marker in zip(ways, PALETTE[4:], "os^v"):
+                points = [(row["heads"], row[key] / 1e3) for row in rows if row["way"] == way and key in row]
+                ax.plot(*zip(*points), marker=marker, color=colour, label=way)
+            ax.set(xlabel="MTP heads", xticks=args.future_tokens, ylim=0, title=label)
+            axes[0].legend(frameon=False)
+    return rows, {
+        "heads": "{heads}",
+        "way": "{way}",
+        "activations MB": "{activation_mb:,.0f}",
+        "peak MB": "{peak_mb:,.0f}",
+        **STEP,
+    }
+
+
+def loss(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
+    kinds = ["plain PyTorch", *["linear_cross_entropy"] * hasattr(F, "linear_cross_entropy"), "ours"]
+    flags = {"vocab_size": REAL_VOCABULARY} | args.flags
+    rows = interleaved([({"loss": kind}, partial(time_loss, kind, flags)) for kind in kinds], args)
+    return rows, {"loss": "{loss}", "MB beyond inputs and weight gradient": "{activation_mb:,.0f}", **STEP}
+
+
+def decode(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
+    drafts = [(0, 0.0), *((k, 0.0) for k in args.drafts), (max(args.drafts), 0.3)]
+    settings = [(temperature, *draft) for temperature in (0.0, 0.8) for draft in drafts]
+    sources, rows = args.runs or ["ntp", "ncp"], []
+    if not args.runs:
+        nf.notice("timing untrained models; name trained runs to time their drafts: bench.py decode RUN...")
+    found: dict[str, list[Row]] = {source: [] for source in sources}
+    for source in tqdm(sources * args.rounds, leave=False):
+        job = partial(time_decoding, source, args.flags, settings, 12 if args.runs else 2)
+        found[source].append(measure.isolated(job, args.flags["device"]))
+    for source, rounds in found.items():
+        if failed := [r for r in rounds if "error" in r]:
+            rows.append({"run": source} | failed[0])
+            continue
+        for key, (_, tokens, passes) in rounds[0]["settings"].items():
+            speeds = [tokens / r["settings"][key][0] for r in rounds]
+            gain = statistics.median(r["settings"][key[0], 0, 0.0][0] / r["settings"][key][0] for r in rounds)
+            speed = statistics.median(speeds)
+            row = {"tokens_per_second": speed, "spread": (max(speeds) - min(speeds)) / 2 / speed, "speedup": gain}
+            rows.append(
+                {
+                    "run": source,
+                    **dict(zip(["temperature", "draft", "confidence"], key)),
+                    **row,
+                    "per_pass": tokens / passes,
+                }
+            )
+    with figure(args.figures / "decode.png", 2) as axes:
+        for ax, temperature in zip(axes, (0.0, 0.8)):
+            for source in sources:
+                mine = [
+                    r for r in rows if (r["run"], r.get("temperature"), r.get("confidence")) == (source, temperature, 0)
+                ]
+                ax.plot(
+                    [r["draft"] for r in mine], [r["tokens_per_second"] for r in mine], "o-", label=Path(source).name
+                )
+            ax.set(xlabel="draft length", ylim=0, title=f"tokens a second, temperature {temperature}")
+            axes[0].legend(frameon=False)
+    return rows, {
+        "run": "{run}", "temperature": "{temperature}", "draft": "{draft}", "confidence": "{confidence}",
+        "tokens/pass": "{per_pass:.2f}", "tokens/s": "{tokens_per_second:,.0f} ± {spread:.0%}", "speed-up": "{speedup:.2f}",
+    }  # fmt: skip
+
+
+def estimate(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
+    """As a GPU would run a GPU size, but eagerly; compiled code keeps less."""
+    gpu = {"dtype": "bfloat16", "logit_chunk": 4096} if args.flags["size"] in GPU_SIZES else {}
+    rows = []
+    for spec in tqdm(args.objectives, leave=False):
+        flags = gpu | args.typed | {"device": "cpu", "compile": False}
+        micro_batch = (cfg := configured(spec, flags)[1]).micro_batch
+        found = measure.estimate(*configured(spec, flags | {"batch_size": min(cfg.batch_size, 2 * micro_batch)}))
+        rows.append(
+            {
+                "objective": spec,
+                "micro_batch": micro_batch,
+                "flops": found["flops"],
+                "peak_gb": found["peak_bytes"] / 1e9,
+            }
+        )
+    return rows, {
+        "objective": "{objective}",
+        "micro-batch": "{micro_batch}",
+        "FLOPs/token": "{flops:.3g}",
+        "estimated peak GB": "{peak_gb:.1f}",
+    }
+
+
+def main(argv: list[str] | None = None) -> None:
+    suites = {"train": [train], "memory": [memory, loss], "loss": [loss], "decode": [decode], "estimate": [estimate]}
+    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+    parser.add_argument("suite", nargs="?", choices=suites)
+    parser.add_argument("runs", nargs="*", metavar="RUN", help="for decode")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--objectives", nargs="+", default=list(METHODS), help='rows, such as ntp "fsp --tau 100" qwen3'
+    )
+    parser.add_argument("--future-tokens", nargs="+", type=int, default=[1, 2, 4, 8], help="MTP heads, for memory")
+    parser.add_argument("--drafts", nargs="+", type=int, default=[1, 2, 3, 4, 8], help="draft lengths, for decode")
+    parser.add_argument("--ranks", type=int, default=1, help="DDP processes for train, each with --batch-size rows")
+    parser.add_argument("--rounds", type=int, default=3, help="processes started for each row (default: 3)")
+    parser.add_argument("--seconds", type=float, default=1, help="timed in each process, or one step (default: 1)")
+    parser.add_argument("--figures", type=Path, default=Path("runs/bench"), help="their folder (default: runs/bench)")
+    training = Parser(allow_abbrev=False, add_help=False)
+    nf.Config.add_flags(training)
+    with one_line_errors():
+        typed, rest = training.parse_known_args(argv)
+        args = parser.parse_args(rest)
+        args.typed = vars(typed)
+        cfg = nf.Config.sized(**(flags := args.typed | machine_flags(args.typed)))
+        cfg.require(min(args.ranks, args.rounds, *args.future_tokens, *args.drafts) >= 1, "counts must be at least 1")
+        check_compiler(cfg)
+        for spec in args.objectives:
+            configured(spec, flags)
+        rows = min(cfg.batch_size, 4 * cfg.micro_batch) if cfg.device != "cpu" or cfg.size not in GPU_SIZES else 1
+        args.flags = {"size": cfg.size, "batch_size": rows} | flags
+        where = (
+            torch.cuda.get_device_name()
+            if str(cfg.device).startswith("cuda")
+            else f"{cfg.device} ({platform.machine()})"
+        )
+        results: dict[str, Any] = {
+            "device": where,
+            "threads": torch.get_num_threads(),
+            "torch": torch.__version__,
+            **args.flags,
+        }
+        nf.notice(", ".join(f"{name} {value}" for name, value in results.items()))
+        for suite in suites.get(args.suite, [train, memory, loss, decode]):
+            if not args.suite and suite is memory:  # the bare command must stay short
+                args.rounds, args.flags = 1, args.flags | {"batch_size": min(rows, 2)} | args.typed
+            results[suite.__name__], columns = suite(args)
+            if not args.json:
+                print(table(results[suite.__name__], columns), end="\n\n", flush=True)
+        if args.json:
+            print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

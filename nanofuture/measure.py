@@ -1,0 +1,158 @@
+"""Instruments for bench.py: FLOPs, memory, time, and a fresh process for each measurement."""
+
+import math
+import multiprocessing
+import os
+import socket
+import time
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from nanofuture.batch import Batch
+from nanofuture.config import Config
+from nanofuture.device import process_group, tune_process
+from nanofuture.errors import UserError, out_of_memory
+from nanofuture.objective import Loss, Objective
+from nanofuture.step import Stepper
+
+Figures = dict[str, Any]
+
+
+class Meter(TorchDispatchMode):
+    """Counts the FLOPs of matrix products and attention, and the most bytes that new tensors hold at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = self.live = self.peak = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        name = op.overloadpacket.__name__
+        if name.rstrip("_") in ("mm", "bmm", "addmm", "baddbmm"):
+            self.flops += 2 * args[-2].numel() * args[-1].size(-1)
+        elif "scaled_dot_product" in name:  # two products forward and four backward, each over half the square
+            q = args[1] if "backward" in name else args[0]
+            self.flops += (4 if "backward" in name else 2) * q.numel() * q.size(-2)
+        known = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, Tensor)):
+            if id(storage) not in known:
+                known.add(id(storage))
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._release, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+        return result
+
+    def _release(self, size: int) -> None:
+        self.live -= size
+
+
+def random_batch(cfg: Config, rows: int) -> Batch:
+    return Batch.of(torch.randint(cfg.vocab_size, (rows, cfg.seq_len + 1)), eot=0)
+
+
+def metered_step(stepper: Stepper, batch: Batch) -> Figures:
+    """One eager step's FLOPs a token (the optimizer's aside), and its peak bytes with and without the model's state."""
+    weights = [*stepper.model.parameters(), *(x for state in stepper.optimizer.state.values() for x in state.values())]
+    with Meter() as meter:
+        stepper.accumulate(batch)
+        flops, activations = meter.flops, meter.peak - sum(p.nbytes for p in stepper.optimizer.parameters.values())
+        stepper.update(0)
+    peak = meter.peak + sum(x.nbytes for x in weights)
+    return {"flops": flops / batch.inputs.numel(), "peak_bytes": peak, "activation_bytes": activations}
+
+
+def estimate(cls: type[Objective], cfg: Config) -> Figures:
+    """`metered_step` on fake tensors, which have shapes and no data, so that any size runs anywhere."""
+    from torch._subclasses import FakeTensorMode
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return metered_step(Stepper(cls(cfg)), random_batch(cfg, cfg.batch_size))
+
+
+def clock(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+class TimedStepper(Stepper):
+    def forward(self, batch: Batch) -> Loss:
+        start = clock(self.device)
+        result = super().forward(batch)
+        self.forward_seconds += clock(self.device) - start
+        return result
+
+    def timed(self, batch: Batch) -> dict[str, float]:
+        self.forward_seconds, start = 0.0, clock(self.device)
+        self.accumulate(batch)
+        middle = clock(self.device)
+        self.update(0)
+        end, forward = clock(self.device), self.forward_seconds
+        return {
+            "step": end - start,
+            "forward": forward,
+            "backward": middle - start - forward,
+            "optimizer": end - middle,
+        }
+
+
+def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
+    """The best FLOPs a second of square products, doubled in size until one takes a tenth of a second."""
+    best = 0.0
+    for n in (2**power for power in range(7, 15)):
+        a, seconds = torch.randn(n, n, device=device, dtype=dtype), math.inf
+        for _ in range(4):
+            start = clock(device)
+            a @ a.T.contiguous()
+            seconds = min(seconds, clock(device) - start)
+        best = max(best, 2 * n**3 / seconds)
+        if seconds > 0.1:
+            break
+    return best
+
+
+def isolated(job: Callable[[], Figures], device: str, ranks: int = 1) -> Figures:
+    """Run `job` in fresh processes, one a rank, and return the first one's figures, or {"error": why not}."""
+    context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+    context.set_forkserver_preload(["nanofuture.measure", "torch._dynamo"])  # imported once, not for every job
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": ranks}
+    receiver, sender = context.Pipe(duplex=False)
+    envs = [shared | {"RANK": i, "LOCAL_RANK": i} if ranks > 1 else {} for i in range(ranks)]
+    processes = [context.Process(target=_work, args=(job, device, env, sender)) for env in envs]
+    for process in processes:
+        process.start()
+    try:
+        multiprocessing.connection.wait([receiver, *(process.sentinel for process in processes)])
+        if receiver.poll():
+            return receiver.recv()
+        codes = [process.exitcode for process in processes]
+        return {"error": "killed, probably out of memory" if -9 in codes else "crashed"}
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _work(job: Callable[[], Figures], device: str, env: dict[str, Any], sender: Connection) -> None:
+    os.environ.update({name: str(value) for name, value in env.items()})
+    torch.set_num_threads(max(torch.get_num_threads() // env.get("WORLD_SIZE", 1), 1))
+    tune_process()
+    try:
+        with process_group(device):
+            figures = job()
+            if env.get("RANK", 0) == 0:
+                sender.send(figures)
+            time.sleep(3600)  # `isolated` ends every rank once it has the figures
+    except (RuntimeError, MemoryError, UserError) as error:
+        if not isinstance(error, UserError) and not out_of_memory(error):
+            raise
+        sender.send({"error": "out of memory" if out_of_memory(error) else str(error)})

@@ -1,0 +1,83 @@
+"""What bench.py counts. Nothing here depends on how fast it runs."""
+
+import json
+import sys
+
+import pytest
+import torch
+from methods import OBJECTIVES, SHAPE, argv, every_objective, run, train
+
+from hilp import HiLP
+from mtp import MTP
+from nanofuture import measure
+from nanofuture.step import Stepper
+from ntp import NTP
+
+
+def estimate(cls, **flags):
+    return measure.estimate(cls, cls.config_class().sized(**flags))
+
+
+def test_the_meter_by_hand():
+    a = torch.ones(10, 100)
+    with measure.Meter() as meter:
+        b = a @ a.T
+        del b
+        (a + 1).mul_(2).view(-1)
+    assert (meter.flops, meter.peak, meter.live) == (2 * 10 * 100 * 10, 4000, 0)
+
+
+@every_objective
+def test_the_estimate_equals_a_real_step(cls):
+    cfg = cls.config_class().sized(**SHAPE, micro_batch=4)
+    real = measure.metered_step(Stepper(cls(cfg)), measure.random_batch(cfg, cfg.batch_size))
+    assert measure.estimate(cls, cfg) == pytest.approx(real, rel=0.05)
+
+
+@every_objective
+def test_a_full_1b_step_fits_80_gb(cls):
+    micro_batch = cls.config_class().sized(size="1b").micro_batch
+    found = estimate(cls, size="1b", batch_size=2 * micro_batch, dtype="bfloat16", logit_chunk=4096)
+    assert 25e9 < found["peak_bytes"] < 76e9
+    if cls is NTP:
+        assert found["flops"] == 6 * (1_060_190_208 - 24 * (2 * 1536 + 2 * 96) - 1536) + 6 * 24 * 8192 * 1536
+
+
+def test_per_head_memory_does_not_grow_with_the_heads():
+    def activations(n, **flags):
+        return estimate(MTP, vocab_size=100_352, future_tokens=n, **flags)["activation_bytes"]
+
+    assert max(activations(n, logit_chunk=0) for n in (4, 8)) < 1.15 * activations(1, logit_chunk=0)
+    assert activations(4) < 0.1 * activations(4, logit_chunk=0, per_head=False)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"), [("nextlat", {}), ("hilp", {}), ("mtp", {"variant": "linear"}), ("fsp", {"tau": 100})]
+)
+def test_auxiliary_memory_is_linear_in_the_context(script, flags):
+    def extra(T):
+        shape = dict(seq_len=T, layers=1, batch_size=1, logit_chunk=4000)
+        return (
+            estimate(OBJECTIVES[script], **shape | flags)["activation_bytes"]
+            - estimate(NTP, **shape)["activation_bytes"]
+        )
+
+    assert 0 < extra(40_000) < 11 * extra(4_000)
+
+
+def test_every_suite_runs(text, tmp_path):
+    def bench(*words):
+        common = ["--json", "--rounds", 1, "--seconds", 0, "--figures", tmp_path, "--device", "cpu"]
+        return json.loads(run(sys.executable, "bench.py", *words, *argv(**SHAPE, vocab_size=300), *common).stdout)
+
+    found = bench("--objectives", "ntp", "hilp", f"ntp --seq-len 16 --vocab-size {2**44}", "--future-tokens", 2)
+    ntp, hilp, huge = found["train"]
+    assert huge["error"] == "out of memory"
+    assert hilp["inference_parameters"] == ntp["parameters"] < hilp["parameters"] and hilp["flop_limit"] < 1
+    assert [row["way"] for row in found["memory"] if row["step_ms"]] == ["naive", "per-head", "chunked", "both"]
+    assert found["loss"][-1]["loss"] == "ours" and {row["run"] for row in found["decode"]} == {"ntp", "ncp"}
+    assert (tmp_path / "memory.png").exists()
+
+    assert bench("train", "--ranks", 2, "--objectives", "mtp")["train"][0]["tokens"] == 2 * ntp["tokens"]
+    rows = bench("decode", train(HiLP, text, tmp_path / "run").cfg.out, "--drafts", 2)["decode"]
+    assert [row["per_pass"] > 1 for row in rows if not row["confidence"]] == [False, True] * 2

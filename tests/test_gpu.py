@@ -1,0 +1,77 @@
+"""Every CUDA path against the CPU: pytest -m gpu."""
+
+import sys
+
+import pytest
+import torch
+from methods import OBJECTIVES, argv, build, every_objective, every_variant, run, same, torchrun, uneven_batch
+
+import nanofuture as nf
+from nanofuture.device import place
+from nanofuture.evaluate import evaluating
+from nanofuture.run import Run
+from nanofuture.step import Stepper
+
+pytestmark = pytest.mark.gpu
+SHAPE = dict(width=128, ffn=128, heads=4, kv_heads=2, seq_len=64)  # wide enough for the fused attention kernels
+
+
+def gradient(cls, flags, **machine):
+    model = build(
+        cls, torch.float32, 0.02, **SHAPE | flags | dict(batch_size=4, micro_batch=2, logit_chunk=64) | machine
+    )
+    place(model)
+    stepper = Stepper(model)
+    figures = {name: value.cpu() for name, value in stepper.accumulate(uneven_batch(T=64)).items()}
+    return figures, torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.requires_grad]), stepper
+
+
+def check(cls, flags, tolerance, **machine):
+    (exact, expected, _), (figures, found, stepper) = (
+        gradient(cls, flags),
+        gradient(cls, flags, device="cuda", **machine),
+    )
+    same(figures, exact, tolerance)
+    assert (found - expected).norm() < tolerance * expected.norm()
+    stepper.update(0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        stepper(uneven_batch(T=64), 1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@every_variant
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("bfloat16", 0.05)])
+def test_a_step_equals_the_cpus_and_never_waits_for_the_gpu(cls, flags, dtype, tolerance):
+    check(cls, flags, tolerance, dtype=dtype)
+
+
+@every_objective
+def test_so_does_a_compiled_one(cls):
+    check(cls, {}, 0.05, dtype="bfloat16", compile=True, optimizer="adamw")
+
+
+@every_variant
+def test_drafting_equals_plain_decoding(cls, flags):
+    model = build(cls, torch.float32, **SHAPE | flags).cuda()
+    plain, drafted = ([t.id for t in nf.generate(model, [1, 2, 3], 80, nf.Sampler(0), draft)] for draft in (0, 4))
+    assert plain == drafted
+    model.cfg.dtype = "bfloat16"
+    with evaluating(model):
+        assert len(list(nf.generate(model, [1, 2, 3], 80, nf.Sampler(), 4))) == 80
+
+
+def test_nccl_resume_and_loading_on_the_cpu(text, tmp_path):
+    flags = argv(**SHAPE, data=text, steps=20, batch_size=16, dtype="bfloat16", out=tmp_path)
+    run(*torchrun(min(torch.cuda.device_count(), 2)), "hilp.py", *flags, "--stop-at", 10)
+    run(sys.executable, "hilp.py", *flags, "--resume")
+    lines = Run(tmp_path).lines()
+    assert lines[-2]["ntp"] < lines[0]["ntp"] and nf.load(OBJECTIVES["hilp"], tmp_path).device.type == "cpu"
+
+
+def test_1b_starts_as_typed(tmp_path):
+    if torch.cuda.get_device_properties(0).total_memory < 79e9:
+        pytest.skip("needs 80 GB")
+    done = run(sys.executable, "hilp.py", "--size", "1b", "--steps", 3, "--out", tmp_path)
+    assert "bfloat16, compiled" in done.stderr and "smoke test" in done.stderr
