@@ -132,6 +132,8 @@ def time_loss(kind: str, flags: Flags, seconds: float) -> Row:
         once()
     if cfg.compile:
         once()
+    if h.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
     samples = repeated(once, seconds)
     peak = torch.cuda.max_memory_allocated() - head.weight.nbytes - h.nbytes if h.is_cuda else meter.peak
     return {"samples": samples, "activation_bytes": peak - head.weight.nbytes}
@@ -285,7 +287,8 @@ def decode(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
             axes[0].legend(frameon=False)
     return rows, {
         "run": "{run}", "temperature": "{temperature}", "draft": "{draft}", "confidence": "{confidence}",
-        "tokens/pass": "{per_pass:.2f}", "tokens/s": "{tokens_per_second:,.0f} ± {spread:.0%}", "speed-up": "{speedup:.2f}",
+        "tokens/pass": "{per_pass:.2f}", "tokens/s": "{tokens_per_second:,.0f} ± {spread:.0%}",
+        "speed-up": "{speedup:.2f}",
     }  # fmt: skip
 
 

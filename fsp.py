@@ -25,7 +25,9 @@ class Config(nf.Config):
     summary: Literal["bow", "revlm"] = nf.flag("bow", "a bag of words, or a reverse model's state")
     tau: int = nf.flag(12, "the bag holds x_{t+2} to x_{t+tau}", least=2)
     summary_weight: float = nf.flag(1.0, "weight of the summary loss")
-    teacher: str | None = nf.flag(None, "reuse this finished RUN/teacher; unset: revlm trains its own first")
+    teacher: str | None = nf.flag(
+        None, "reuse this finished RUN/teacher; unset: revlm trains its own first", inherited=False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,7 +115,8 @@ class FSP(nf.Objective):
                 bags, df = bags + int(batch.valid(2).sum()), df + bag[in_bag].bincount(minlength=cfg.vocab_size)
         idf = ((1 + bags) / (1 + df)).log() + 1
         self.w.copy_(idf / idf.mean())
-        self.bias.copy_(((df + 0.5) / (bags - df + 0.5)).log())  # prior log-odds, or the loss starts near 0.69 V
+        if not self.bias.any():  # --init-from may have brought a trained one
+            self.bias.copy_(((df + 0.5) / (bags - df + 0.5)).log())  # prior log-odds, or the loss starts near 0.69 V
 
     def trained_teacher(self) -> ReverseLM:
         """A run of its own inside this one's folder, with the same size, steps and data."""

@@ -36,7 +36,7 @@ class Config(nf.Config):
     future_tokens: int = nf.flag(1, "above 1, adds parallel MTP heads, which also draft", least=1)
     mtp_weight: float = nf.flag(1.0, "weight of each of those heads' losses")
     concept_gate: bool = nf.flag(False, "let those heads read the predicted concept")
-    adapt: Literal["vq", "lora", "full"] = nf.flag("full", "with --init-from: what is trained")
+    adapt: Literal["vq", "lora", "full"] = nf.flag("full", "with --init-from: what is trained", inherited=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -200,11 +200,13 @@ class ConceptLM(nf.Transformer):
         if c.size(1):
             (*_, x), thought = run(self.concept_blocks, self.concept_links, c, chunk_cache, [pooled])
             c_hat = self.quantiser(self.concept_norm(x))
-        concept, *thought = (causal_shift(i, LN(x)) for i, x in enumerate([c_hat, *(thought if self.crosses else [])]))
+        shifted = causal_shift(0, c_hat)
+        thought = [causal_shift(i, LN(x)) for i, x in enumerate(thought if self.crosses else [], 1)]
 
-        x, sources = LN(h) + self.a * concept, [[LN(x) for x in encoded], thought]
+        concept, sources = LN(shifted), [[LN(x) for x in encoded], thought]
+        x = LN(h) + self.a * concept
         (*_, z, x), _ = run(blocks[self.half_way :], self.decoder_links, x, cache, sources, concept)
-        return {"z": z, "h": self.norm(x), "concept": concept}, c, c_hat
+        return {"z": z, "h": self.norm(x), "c_hat": shifted}, c, c_hat
 
 
 class NCP(nf.Objective):
@@ -243,7 +245,9 @@ class NCP(nf.Objective):
 
     def draft(self, states: nf.States, ahead: nf.Ahead, cache: nf.Cache | None = None) -> Iterator[Tensor]:
         for i, head in enumerate(self.heads):
-            z = states["z"] if self.g is None else states["z"] + self.g[i].tanh() * states["concept"]
+            z = states["z"]
+            if self.g is not None:
+                z = z + self.g[i].tanh() * F.rms_norm(states["c_hat"], z.shape[-1:], eps=1e-6)
             yield self.lm.norm(head(z, cache))
 
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:

@@ -37,9 +37,9 @@ LOGISTICS = (
 )  # fmt: skip
 
 
-def flag(default: Any, help: str, least: float = 0, most: float = math.inf) -> Any:
-    """A dataclass field with its line for --help and, for a number, its range."""
-    return field(default=default, metadata={"help": help, "least": least, "most": most})
+def flag(default: Any, help: str, least: float = 0, most: float = math.inf, inherited: bool = True) -> Any:
+    """A dataclass field with its line for --help, a number's range, and whether --init-from takes it over."""
+    return field(default=default, metadata={"help": help, "least": least, "most": most, "inherited": inherited})
 
 
 def spelled(name: str) -> str:

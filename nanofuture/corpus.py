@@ -113,6 +113,8 @@ def open_corpus(data: str, tokenizer_name: str | None = None) -> Corpus:
         tokenizer = Tokenizer(shards[2] or tokenizer_name or "gpt2")
         if tokenizer_name not in (None, tokenizer.name):
             raise UserError(f"{data} is tokenised with {tokenizer.name}, but this run uses {tokenizer_name}")
+        if tokenizer.dtype.itemsize > 2 and shards[0][0].path.suffix == ".bin":
+            raise UserError(f".bin shards are read as uint16, too narrow for {tokenizer.name}; save them as .npy")
         corpus = Corpus(Stream(shards[0], tokenizer), Stream(shards[1], tokenizer))
     else:
         tokenizer = Tokenizer(tokenizer_name or "bytes")

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import importlib.util
 import os
 import platform
 import shutil
@@ -23,14 +24,15 @@ from nanofuture.objective import Objective
 
 def pick_device(name: str | None) -> torch.device:
     under_torchrun = "LOCAL_RANK" in os.environ
-    present = {"cuda": torch.cuda.device_count(), "mps": torch.backends.mps.is_available() and not under_torchrun}
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # an old driver lists GPUs it cannot start
+    present = {"cuda": gpus, "mps": torch.backends.mps.is_available() and not under_torchrun}
     name = name or next((kind for kind, count in present.items() if count), "cpu")
     if name == "cpu":
         return torch.device(name)
     kind, _, index = name.partition(":")
     index = os.environ.get("LOCAL_RANK", index or "0")
     if not index.isdecimal() or int(index) >= present.get(kind, 0):
-        raise UserError(f"there is no device {kind}:{index} here ({present['cuda']} CUDA devices); try --device cpu")
+        raise UserError(f"there is no device {kind}:{index} here ({gpus} CUDA devices); try --device cpu")
     device = torch.device(kind, int(index))
     if kind == "cuda":
         torch.cuda.set_device(device)
@@ -64,6 +66,7 @@ def place(model: Objective) -> None:
     model.to(pick_device(model.cfg.device), torch.float64 if model.cfg.dtype == "float64" else torch.float32)
     if model.cfg.compile:
         torch._dynamo.config.recompile_limit = 128  # one function can serve many modules, each of its own shape
+        torch._dynamo.config.optimize_ddp = False  # each block is a graph already, so DDP overlaps between them
         compile_parts(model, dynamic=False)
 
 
@@ -93,6 +96,9 @@ def check_compiler(cfg: Config) -> None:
     if cfg.device == "cpu":
         names = [os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))]
     else:  # Triton builds its launcher in C
+        cfg.require(
+            importlib.util.find_spec("triton"), "--compile needs Triton on CUDA; install it, or pass --no-compile"
+        )
         names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, names)):
         raise UserError(f"--compile needs a compiler, and {names[0]} was not found; install it, or pass --no-compile")

@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import os
 import socket
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -73,7 +74,7 @@ def estimate(cls: type[Objective], cfg: Config) -> Figures:
     from torch._subclasses import FakeTensorMode
 
     with FakeTensorMode(allow_non_fake_inputs=True):
-        return metered_step(Stepper(cls(cfg)), random_batch(cfg, cfg.batch_size))
+        return metered_step(Stepper(cls(cfg), alone=True), random_batch(cfg, cfg.batch_size))
 
 
 def clock(device: torch.device) -> float:
@@ -83,6 +84,8 @@ def clock(device: torch.device) -> float:
 
 
 class TimedStepper(Stepper):
+    forward_seconds = 0.0
+
     def forward(self, batch: Batch) -> Loss:
         start = clock(self.device)
         result = super().forward(batch)
@@ -110,7 +113,7 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
         a, seconds = torch.randn(n, n, device=device, dtype=dtype), math.inf
         for _ in range(4):
             start = clock(device)
-            a @ a.T.contiguous()
+            a @ a.T
             seconds = min(seconds, clock(device) - start)
         best = max(best, 2 * n**3 / seconds)
         if seconds > 0.1:
@@ -120,7 +123,7 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
 
 def isolated(job: Callable[[], Figures], device: str, ranks: int = 1) -> Figures:
     """Run `job` in fresh processes, one a rank, and return the first one's figures, or {"error": why not}."""
-    context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+    context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     context.set_forkserver_preload(["nanofuture.measure", "torch._dynamo"])  # imported once, not for every job
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

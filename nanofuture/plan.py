@@ -1,6 +1,6 @@
 """From the flags that were typed to the run that they mean, with everything refused that should be."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from nanofuture.config import GPU_SIZES, LOGISTICS, SHAPE, Config, spelled
@@ -11,6 +11,7 @@ from nanofuture.objective import Objective
 from nanofuture.run import Run, progress
 
 SMOKE_TEST = {"steps": 50, "batch_size": 16, "eval_tokens": 2**17}
+ADJUSTABLE = ("steps", "lr", "clip")  # on resuming: to train longer, or to get past a divergence
 
 
 def is_smoke_test(flags: dict[str, Any]) -> bool:
@@ -44,6 +45,8 @@ def plan(cls: type[Objective], typed: dict[str, Any]) -> tuple[Config, Corpus]:
     cfg.require(cfg.vocab_size >= tokenizer.size, f"--vocab-size must be at least {tokenizer.size}, the tokenizer's")
     cfg.require(cfg.batch_size >= ranks(), f"--batch-size must be at least the number of ranks, {ranks()}")
     corpus.batch(cfg, 0)
+    for _ in corpus.validation(cfg, cfg.eval_tokens):
+        pass  # bad data is refused now, not hours into the run
     check_compiler(cfg)
     check_memory(cls, cfg)
     return cfg, corpus
@@ -52,29 +55,27 @@ def plan(cls: type[Objective], typed: dict[str, Any]) -> tuple[Config, Corpus]:
 def _inherited(cls: type[Objective], folder: str) -> dict[str, Any]:
     """What --init-from takes over: the shape and, from a run of the same objective, that objective's flags."""
     source = Run(folder).describe()
-    names = [*SHAPE, *(cls.config_class().own_flags() if source["objective"] == cls.__name__ else ())]
+    config = cls.config_class()
+    own = [f.name for f in fields(config) if f.name in config.own_flags() and f.metadata.get("inherited", True)]
+    names = [*SHAPE, *(own if source["objective"] == cls.__name__ else ())]
     return {name: value for name, value in source["flags"].items() if name in names}
 
 
 def _resumed(stored: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]:
-    """Stored flags stand unless typed again. A device that is gone is chosen afresh, with its precision."""
-    flags = stored | {"stop_at": None}
-    try:
-        moved = pick_device(typed.get("device", stored["device"])).type != stored["device"].partition(":")[0]
-    except UserError:
-        moved = True
-    return flags | ({"device": None, "dtype": None, "compile": None} if moved else {}) | typed
+    """Stored flags stand unless typed again. On another kind of device, precision and compilation are chosen anew."""
+    moved = pick_device(typed.get("device", stored["device"])).type != stored["device"].partition(":")[0]
+    return stored | {"stop_at": None} | ({"dtype": None, "compile": None} if moved else {}) | typed
 
 
 def _check_same_run(stored: dict[str, Any], cfg: Config, corpus: Corpus) -> None:
-    before, now = stored["flags"], asdict(cfg)
-    free = (*LOGISTICS, "data", "steps")
-    changes = [f"{spelled(k)} was {v}, now {now[k]}" for k, v in before.items() if k not in free and v != now[k]]
-    found = corpus.fingerprint()
-    changes += [f"the data's {k} was {v}, now {found[k]}" for k, v in stored["data"].items() if v != found[k]][:1]
-    if changes:
-        raise UserError(f"cannot resume {cfg.out}: {'; '.join(changes)}; undo that, or start anew with --init-from")
-    if cfg.steps != before["steps"]:
-        done = progress(str(cfg.out))["step"] if Run(str(cfg.out)).checkpoint.exists() else 0
-        cfg.require(cfg.steps > done, f"{cfg.out} is already at step {done}; --steps must be more than that")
-        notice(f"--steps was {before['steps']}, now {cfg.steps}: the rate follows the new schedule from here")
+    before, now, found = stored["flags"], asdict(cfg), corpus.fingerprint()
+    changes = {k: f"{spelled(k)} was {v}, now {now[k]}" for k, v in before.items() if v != now[k]}
+    refused = [change for name, change in changes.items() if name not in (*LOGISTICS, *ADJUSTABLE, "data")]
+    refused += [f"the data's {k} was {v}, now {found[k]}" for k, v in stored["data"].items() if v != found[k]][:1]
+    done = progress(str(cfg.out))["step"] if Run(str(cfg.out)).checkpoint.exists() else 0
+    if refused:
+        way_out = "start anew with --init-from" if done else "choose another --out"
+        raise UserError(f"cannot resume {cfg.out}: {'; '.join(refused)}; undo that, or {way_out}")
+    cfg.require("steps" not in changes or cfg.steps > done, f"{cfg.out} is already at step {done}; raise --steps")
+    for name in changes.keys() & ADJUSTABLE:
+        notice(f"{changes[name]}, from step {done} on")

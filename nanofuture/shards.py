@@ -124,4 +124,6 @@ def _open(path: Path) -> Shard:
         raise UserError(f"{path} is an llm.c shard of version {version}, not GPT-2's 1; prepare its text with data.py")
     if magic == LLMC_GPT2:
         return Shard(path, np.dtype("<u2"), LLMC_HEADER, length)
+    if len(start := np.fromfile(path, "<u2", 4096)) > 64 and start[1::2].max() <= 1:
+        raise UserError(f"{path} seems to hold ids wider than nanoGPT's uint16; save it as .npy, which names its type")
     return Shard(path, np.dtype("<u2"), 0, (path.stat().st_size + 1) // 2)

@@ -60,7 +60,10 @@ def read_documents(files: Iterable[Path], field: str = "text") -> Iterator[Docum
 
 
 def split_documents(documents: Callable[[], Iterator[Document]]) -> Iterator[Piece]:
-    """The second document, and every 50th after it, is validation. A lone document gives its last tenth."""
+    """The second document, and every 50th after it, is validation. A lone document gives its last tenth.
+
+    A long one goes over to training once validation is a tenth of the text so far, so a big file is never held out.
+    """
     lengths = (sum(map(len, document)) for document in documents())
     first = list(itertools.islice(filter(None, lengths), 2))
     if not first:
@@ -72,16 +75,15 @@ def split_documents(documents: Callable[[], Iterator[Document]]) -> Iterator[Pie
             yield Piece("val", text[left:], False)
             left = max(left - len(text), 0)
         return
-    index = 0
+    index, sizes = 0, {"train": 0, "val": 0}
     for document in documents():
-        split, held = "val" if index % VAL_EVERY == 1 else "train", ""
-        for text in document:
-            if held:
-                yield Piece(split, held, False)
-            held = text
-        if held:
-            yield Piece(split, held, True)
-            index += 1
+        split = "val" if index % VAL_EVERY == 1 else "train"
+        for text, following in itertools.pairwise(itertools.chain(filter(None, document), [""])):
+            sizes[split] += len(text)
+            enough = split == "val" and sizes["val"] >= sizes["train"] / 9
+            yield Piece(split, text, not following or enough)
+            split = "train" if enough else split
+            index += not following
 
 
 def _read(path: Path, mode: str, take: Callable[[IO[Any]], Any], **options: str) -> Iterator[Any]:

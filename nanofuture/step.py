@@ -12,11 +12,11 @@ from nanofuture.optim import Optimizer, schedule
 
 
 class Stepper:
-    def __init__(self, model: Objective) -> None:
+    def __init__(self, model: Objective, alone: bool = False) -> None:
         self.model, self.cfg, self.device = model, model.cfg, model.device
         self.optimizer = Optimizer(model)
         self.ddp = None
-        if ranks() > 1:
+        if ranks() > 1 and not alone:
             self.ddp = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
 
     def __call__(self, batch: Batch, step: int) -> dict[str, Tensor]:

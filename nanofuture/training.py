@@ -53,6 +53,7 @@ def _loop(model: Objective, corpus: Corpus, run: Run, resuming: bool) -> None:
     total, kept = (sum(p.numel() for p in m.parameters()) for m in (model, model.lm))
     notice(f"{type(model).__name__} in {run.folder}: {total:,} parameters, {kept:,} at inference; "
            f"{cfg.device} x {ranks()}, {cfg.dtype}{', compiled' * bool(cfg.compile)}")  # fmt: skip
+    notice(f"{cfg.data}: {len(corpus.train):,} tokens for training, {len(corpus.val):,} for validation")
     last, started = min(cfg.stop_at or cfg.steps, cfg.steps), time.perf_counter() - seconds
     unread: dict[int, dict[str, Tensor]] = {}  # stays on the device until something is due
 

@@ -87,6 +87,13 @@ def test_a_folder_as_windows_saves_it(tmp_path):
     assert tokens(tmp_path / "out") == expected()
 
 
+def test_a_big_file_is_never_held_out_whole(tmp_path):
+    for name, words in [("test", 20_000), ("train", 400_000), ("valid", 20_000)]:
+        (tmp_path / f"{name}.txt").write_text("word " * words)
+    train, val = ([i for i in split if i != 256] for split in tokens(tmp_path))
+    assert len(train) + len(val) == 5 * 440_000 and 0 < len(val) < len(train) / 9
+
+
 def test_a_single_file_gives_its_last_tenth(tmp_path):
     text = b"0123456789 abcdefgh\n" * 20_000
     assert prepare(tmp_path, "a.txt", text) == tokens(tmp_path / "a.txt") == [[*text[:360_000]], [*text[360_000:]]]
@@ -244,6 +251,8 @@ def test_others_shards_are_read_in_place(files, tmp_path, reference_data):
         (tmp_path / name).write_bytes(content)
     assert tokens(tmp_path) == [IDS[:200].tolist(), IDS[200:].tolist()]
     assert {path.name for path in tmp_path.iterdir()} == files.keys()
+    if "train.bin" in files:
+        assert "too narrow" in refusal(NTP, "--data", tmp_path, "--tokenizer", "cl100k_base")
 
 
 @pytest.mark.parametrize(
@@ -253,6 +262,7 @@ def test_others_shards_are_read_in_place(files, tmp_path, reference_data):
         ({"train.bin": IDS.tobytes()[:-1]}, "truncated"),
         ({"train.bin": llmc(IDS)[:-2]}, "truncated"),
         ({"train.bin": llmc(IDS, 20240801, 7)}, "version 7"),
+        ({"train.bin": IDS.astype(np.uint32).tobytes()}, "wider than"),
         ({"train.bin": b""}, "too short"),
         ({"train.bin": IDS.tobytes()}, "but bytes has 257"),
         ({"train.npy": npy(np.array([{}]))}, "no array of tokens"),
@@ -343,7 +353,8 @@ def test_named_corpora_on_the_hub(server, tmp_path):
     }
     script = f"""import data
 for name in data.HUB:
-    data.main([name, "--out", {str(tmp_path)!r} + "/" + name, "--tokenizer", "bytes", "--max-tokens", "2e4", "--workers", "1"])"""
+    flags = ["--tokenizer", "bytes", "--max-tokens", "2e4", "--workers", "1"]
+    data.main([name, "--out", {str(tmp_path)!r} + "/" + name, *flags])"""
     run(sys.executable, "-c", script, env=env | {"NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"})
     assert all(tokens(tmp_path / name) == expected() for name in ("tinystories", "fineweb-edu", "codeparrot"))
     assert len(tokens(tmp_path / "climbmix")[0]) == 20_000 and not any("shard_00001" in path for path in fetched)

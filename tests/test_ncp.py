@@ -47,7 +47,7 @@ def reference(model, tokens):
         return torch.stack([LN(x[m * k : (m + 1) * k].mean(0)) for m in range(T // k)])
 
     def shifted(x):
-        return torch.stack([LN(x[(p + 1) // k - 1]) if p + 1 >= k else 0 * x[0] for p in range(T)])
+        return torch.stack([x[(p + 1) // k - 1] if p + 1 >= k else 0 * x[0] for p in range(T)])
 
     h, encoded, _ = module(cfg, lm.blocks[:half], lm.encoder_links, lm.embed.weight[tokens], [])
     c = pool(h)
@@ -55,16 +55,21 @@ def reference(model, tokens):
     scores = (rms(x, lm.concept_norm.weight) @ lm.quantiser.heads.weight.T).view(len(c), len(books), -1)
     weigh = probabilities if cfg.mixture == "softmax" else lambda z: z
     c_hat = torch.stack([torch.cat([weigh(z) @ book for z, book in zip(row, books)]) for row in scores])
-    concept, sources = shifted(c_hat), [LN(encoded), torch.stack([*map(shifted, thought)])]
+    concept, sources = LN(shifted(c_hat)), [LN(encoded), LN(torch.stack([*map(shifted, thought)]))]
     x, _, z = module(cfg, lm.blocks[half:], lm.decoder_links, LN(h) + lm.a * concept, sources, concept)
 
     errors = [(c_hat[m - 1] - c[m].detach()).square().mean() for m in range(1, len(c))
               if EOT not in tokens[m * k - 1 : (m + 1) * k - 1]]  # fmt: skip
     nearest = [min((book - segment).square().mean(1)) for row in c.detach()
                for segment, book in zip(row.chunk(len(books)), books)]  # fmt: skip
-    closest = [min((segments - entry).square().mean(1)) for segments, book in zip(c.detach().chunk(len(books), 1), books)
+    closest = [min((part - entry).square().mean(1)) for part, book in zip(c.detach().chunk(len(books), 1), books)
                for entry in book]  # fmt: skip
-    return rms(x, lm.norm.weight), z, concept, *(sum(e) / max(len(e), 1) for e in (errors, nearest, closest))
+    return (
+        rms(x, lm.norm.weight),
+        z,
+        rms(shifted(c_hat)),
+        *(sum(e) / max(len(e), 1) for e in (errors, nearest, closest)),
+    )
 
 
 @every_chunk
@@ -108,9 +113,9 @@ def test_no_leak_and_cached_equals_uncached_at_every_length_and_after_any_rollba
 
 def test_positions_three_to_six_read_the_prediction_made_from_the_first_chunk():
     states, _, c_hat = build(NCP).lm.states_and_concepts(uneven_batch().inputs)
-    assert not states["concept"][:, :3].any()
-    same(states["concept"][:, 3:7], LN(c_hat[:, :1]).expand(-1, 4, -1))
-    same(states["concept"][:, 7], LN(c_hat[:, 1]))
+    assert not states["c_hat"][:, :3].any()
+    same(states["c_hat"][:, 3:7], c_hat[:, :1].expand(-1, 4, -1))
+    same(states["c_hat"][:, 7], c_hat[:, 1])
 
 
 @every_wiring

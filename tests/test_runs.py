@@ -154,6 +154,16 @@ def test_data_may_move_but_not_change(tmp_path):
     assert "digest" in refusal(NTP, "--resume", "--out", tmp_path / "run")
 
 
+def test_a_resumed_run_may_lower_its_rate_but_never_leaves_its_device_unasked(text, tmp_path):
+    config = Run(train(NTP, text, tmp_path, stop_at=2).cfg.out).config
+    config.write_text(config.read_text().replace('"cpu"', '"cuda:99"').replace('"float32"', '"bfloat16"'))
+    assert "try --device cpu" in refusal(NTP, "--resume", "--out", tmp_path)
+    before = nf.load(NTP, tmp_path).state_dict()
+    model = nf.train(NTP, out=str(tmp_path), resume=True, device="cpu", lr=0)
+    assert model.cfg.dtype == "float32"
+    same(model.state_dict(), before, 0)
+
+
 def test_damaged_runs(text, tmp_path):
     assert "no config.json" in refusal(NTP, "sample", tmp_path)
     folder = Run(train(NTP, text, tmp_path).cfg.out)
@@ -215,6 +225,8 @@ def test_what_the_machine_lacks(text, tmp_path, monkeypatch):
 
 
 def test_1b_on_a_cuda_machine_is_a_compiled_bf16_smoke_test(monkeypatch):
+    monkeypatch.setattr("nanofuture.plan.check_compiler", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
