@@ -11,6 +11,7 @@ Training flags, such as --size 124m, --seq-len, --dtype and --compile, apply to 
 """
 
 import argparse
+import contextlib
 import importlib
 import json
 import platform
@@ -57,7 +58,8 @@ class Peer(nf.Objective):
         else:
             gpt = runpy.run_path(name)
             shape = dict(n_layer=cfg.layers, n_head=cfg.heads, n_embd=cfg.width, bias=False)
-            self.lm = gpt["GPT"](gpt["GPTConfig"](block_size=cfg.seq_len, vocab_size=cfg.vocab_size, **shape))
+            with contextlib.redirect_stdout(sys.stderr):  # it prints its size
+                self.lm = gpt["GPT"](gpt["GPTConfig"](block_size=cfg.seq_len, vocab_size=cfg.vocab_size, **shape))
 
     def forward(self, batch: nf.Batch) -> nf.Loss:
         x = batch.inputs
@@ -186,9 +188,9 @@ STEP = {"step ms": "{step_ms:,.0f} ± {spread:.0%}"}
 def train(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
     flags = args.flags | {"batch_size": args.flags["batch_size"] * args.ranks}
     jobs: Jobs = [({"objective": spec}, partial(time_step, spec, flags, args.ranks)) for spec in args.objectives]
-    rows = interleaved(jobs, args, args.ranks)
-    peak = measure.matmul_peak(pick_device(flags["device"]), getattr(torch, flags["dtype"]))
-    peak *= 1 if flags["device"] == "cpu" else args.ranks
+    probe = partial(measure.isolated, partial(measure.matmul_peak, flags["device"], flags["dtype"]), flags["device"])
+    before, rows, after = probe(), interleaved(jobs, args, args.ranks), probe()
+    peak = max(before["flops"], after["flops"]) * (1 if flags["device"] == "cpu" else args.ranks)
     done = [row for row in rows if "error" not in row]
     for row in done:
         row["tokens_per_second"] = row["tokens"] / row["step_ms"] * 1e3

@@ -43,9 +43,10 @@ def tune_process() -> None:
     """Process-wide settings, so only the command line calls this, before the first tensor is made."""
     torch.set_flush_denormal(True)  # a confident softmax is full of denormals, which stall many CPUs
     if platform.libc_ver()[0] == "glibc":
-        # Keep freed tensors for the next step; fresh pages cost a fault each.
+        # A fresh page costs a fault: keep freed tensors for the next step, and give large ones huge pages.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 

@@ -129,8 +129,8 @@ class Unembedding(nn.Module):
         return torch.cat(nats).view_as(targets), torch.cat(best).view_as(targets)
 
     def _rows_at_once(self) -> int:
-        # A GPU needs long chunks to stay busy; a CPU does not, and has less memory to spare.
-        logits = 2**29 if self.weight.is_cuda else 2**25
+        # Each chunk reads the whole weight, so wide ones want long chunks, and a GPU needs longer still to stay busy.
+        logits = 2**29 if self.weight.is_cuda else 2**26 if self.weight.size(1) >= 512 else 2**25
         return self.chunk or 1 << max(logits // len(self.weight), 1).bit_length() - 1
 
     def _chunked(

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from nanofuture.batch import Batch
 from nanofuture.config import Config
-from nanofuture.device import process_group, tune_process
+from nanofuture.device import pick_device, process_group, tune_process
 from nanofuture.errors import UserError, out_of_memory
 from nanofuture.objective import Loss, Objective
 from nanofuture.step import Stepper
@@ -106,19 +106,19 @@ class TimedStepper(Stepper):
         }
 
 
-def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
+def matmul_peak(device_name: str, dtype: str) -> Figures:
     """The best FLOPs a second of square products, doubled in size until one takes a tenth of a second."""
-    best = 0.0
+    best, device = 0.0, pick_device(device_name)
     for n in (2**power for power in range(7, 15)):
-        a, seconds = torch.randn(n, n, device=device, dtype=dtype), math.inf
-        for _ in range(4):
+        a, seconds = torch.randn(n, n, device=device, dtype=getattr(torch, dtype)), math.inf
+        for _ in range(6):
             start = clock(device)
             a @ a.T
             seconds = min(seconds, clock(device) - start)
         best = max(best, 2 * n**3 / seconds)
         if seconds > 0.1:
             break
-    return best
+    return {"flops": best}
 
 
 def isolated(job: Callable[[], Figures], device: str, ranks: int = 1) -> Figures:

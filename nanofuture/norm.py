@@ -16,9 +16,14 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if x.is_cpu and x.requires_grad and x.dtype == weight.dtype and not torch.compiler.is_compiling():
-            return _OnCPU.apply(x, weight)
+        if x.is_cpu and x.dtype == weight.dtype and not torch.compiler.is_compiling():
+            return _OnCPU.apply(x, weight) if torch.is_grad_enabled() else (x * _scale(x)).mul_(weight)
         return F.rms_norm(x, weight.shape, weight.to(x.dtype), EPS)
+
+
+def _scale(x: Tensor) -> Tensor:
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return torch.full_like(length, EPS).addcmul_(length, length, value=1 / x.size(-1)).rsqrt_()
 
 
 class _OnCPU(torch.autograd.Function):
@@ -26,7 +31,7 @@ class _OnCPU(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(EPS).rsqrt_()
+        scale = _scale(x)
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 

@@ -36,7 +36,7 @@ def test_the_sparse_loss_equals_the_dense_formula(chunk, tau):
 
 
 def test_idf_and_prior_against_a_count(text):
-    model, corpus = build(FSP, vocab_size=257, steps=2, tau=4), open_corpus(text)
+    model, corpus = build(FSP, noise=0, vocab_size=257, steps=2, tau=4), open_corpus(text)
     model.prepare(corpus)
     rows = [row for step in (0, 1) for row in corpus.batch(model.cfg, step).tokens.tolist()]
     bags = [
