@@ -124,7 +124,8 @@ def time_loss(kind: str, flags: Flags, seconds: float) -> Row:
             elif kind == "plain PyTorch":
                 loss = F.cross_entropy(head(h).flatten(0, 1), targets.flatten())
             else:
-                chunked = torch.nn.LinearCrossEntropyOptions()
+                rows = head.rows_at_once() if kind.endswith("our chunks") else None
+                chunked = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=rows)
                 loss = F.linear_cross_entropy(h.flatten(0, 1), head.weight, targets.flatten(), options=chunked)
         loss.backward()
         h.grad = head.weight.grad = None
@@ -243,7 +244,8 @@ def memory(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
 
 
 def loss(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
-    kinds = ["plain PyTorch", *["linear_cross_entropy"] * hasattr(F, "linear_cross_entropy"), "ours"]
+    theirs = ["linear_cross_entropy", "linear_cross_entropy, in our chunks"]
+    kinds = ["plain PyTorch", *theirs * hasattr(torch.nn, "LinearCrossEntropyOptions"), "ours"]
     flags = {"vocab_size": REAL_VOCABULARY} | args.flags
     rows = interleaved([({"loss": kind}, partial(time_loss, kind, flags)) for kind in kinds], args)
     return rows, {"loss": "{loss}", "MB beyond inputs and weight gradient": "{activation_mb:,.0f}", **STEP}

@@ -25,11 +25,16 @@ class _KnownGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return None, None, *(gradient * scale for gradient in ctx.saved_tensors)
+        # In place, unless retain_graph may ask again: a copy of the unembedding's gradient would be the peak.
+        times = torch.mul if torch._C._autograd._get_current_graph_task_keep_graph() else Tensor.mul_
+        return None, None, *(times(gradient, scale) for gradient in ctx.saved_tensors)
 
 
 def with_gradients(value: Tensor, gradients: dict[Tensor, Tensor]) -> Tensor:
-    """The scalar `value`, whose gradient for each key is already known. Autograd carries on from the keys."""
+    """The scalar `value`, whose gradient for each key is already known. Autograd carries on from the keys.
+
+    The gradients are handed over: backward overwrites them.
+    """
     return _KnownGradients.apply(value.detach(), list(gradients.values()), *gradients)
 
 
@@ -121,14 +126,14 @@ class Unembedding(nn.Module):
     @torch.no_grad()
     def score(self, h: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each position's negative log-likelihood of its target, and its most likely token."""
-        nats, best, n = [], [], self._rows_at_once()
+        nats, best, n = [], [], self.rows_at_once()
         for x, target in zip(h.flatten(0, 1).split(n), targets.flatten().split(n)):
             z = _precise(self(x))
             nats.append(F.cross_entropy(z, target, reduction="none"))
             best.append(z.argmax(-1))
         return torch.cat(nats).view_as(targets), torch.cat(best).view_as(targets)
 
-    def _rows_at_once(self) -> int:
+    def rows_at_once(self) -> int:
         # Each chunk reads the whole weight, so wide ones want long chunks, and a GPU needs longer still to stay busy.
         logits = 2**29 if self.weight.is_cuda else 2**26 if self.weight.size(1) >= 512 else 2**25
         return self.chunk or 1 << max(logits // len(self.weight), 1).bit_length() - 1
@@ -137,7 +142,7 @@ class Unembedding(nn.Module):
         self, kernel: Kernel, states: list[Tensor], columns: list[Tensor], bias: Tensor | None = None, *rest: Tensor
     ) -> list[Tensor]:
         """One loss for each of `states`; only the first trains this head and `bias`."""
-        device, learning, n = self.weight.device.type, torch.is_grad_enabled(), self._rows_at_once()
+        device, learning, n = self.weight.device.type, torch.is_grad_enabled(), self.rows_at_once()
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
         constants = [] if bias is None else [bias.detach(), *rest]
         with torch.no_grad(), torch.autocast(device, enabled=False):
