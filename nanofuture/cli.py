@@ -57,7 +57,12 @@ def _train(cls: type[Objective], argv: list[str]) -> None:
     if not first:
         return
     cfg, script = model.cfg, Path(sys.argv[0])
-    program = f"python {script}" if script.parent.name != "scripts" else f"nanofuture {script.stem}"
+
+    def command(name: str) -> str:
+        installed = Path(__file__).parent in script.parents
+        return f"nanofuture {name}" if installed else f"python {script.with_stem(name)}"
+
+    program = command(script.stem)
     line = Run(str(cfg.out)).lines()[-1]
     if line["step"] < cfg.steps or "val_loss" not in line:
         notice(f"stopped at --stop-at {cfg.stop_at}; continue with: {program} --resume --out {cfg.out}")
@@ -66,7 +71,7 @@ def _train(cls: type[Objective], argv: list[str]) -> None:
     if is_smoke_test(asdict(cfg)):
         notice(
             f"This was a smoke test on the built-in corpus. For a real run, prepare data first:\n"
-            f"  {program.replace(script.stem, 'data')} fineweb-edu --out data/fineweb --tokenizer cl100k_base\n"
+            f"  {command('data')} fineweb-edu --out data/fineweb --tokenizer cl100k_base\n"
             f"  {program} --size {cfg.size} --data data/fineweb"
         )
         return

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from nanofuture.batch import masked_mean, shares
 from nanofuture.config import Config
 
+TILE = 2**20  # logits
 Kernel = Callable[..., tuple[list[Tensor], list[Tensor]]]  # a list of logits to their losses and gradients
 
 
@@ -42,20 +43,14 @@ def _precise(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _log_softmax(z: Tensor) -> Tensor:
-    """May overwrite z. Compiled code plans its own memory."""
-    z = _precise(z)
-    return torch.log_softmax(z, -1, out=z) if z.is_cpu and not torch.compiler.is_compiling() else z.log_softmax(-1)
-
-
 def _softmax_kernel(logits: list[Tensor], target: Tensor, *share: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     """Cross-entropy of logits[0], and KL from it to each of the others."""
-    log_p = _log_softmax(logits[0])
+    log_p = _precise(logits[0]).log_softmax(-1)
     log_target = log_p.gather(1, target)
     p = log_p.exp() if logits[1:] else log_p.exp_()
     losses, gradients = [-(log_target * share[0]).sum()], []
     for z, weight in zip(logits[1:], share[1:]):
-        log_q = _log_softmax(z)
+        log_q = _precise(z).log_softmax(-1)
         losses.append(((log_p - log_q).mul_(p).sum(-1, keepdim=True) * weight).sum())
         gradients.append(log_q.exp_().sub_(p).mul_(weight).to(z.dtype))  # q - p
     dz = p.mul_(share[0]).to(logits[0].dtype)
@@ -67,11 +62,21 @@ def _bag_kernel(
     logits: list[Tensor], bag: Tensor, in_bag: Tensor, share: Tensor, bias: Tensor, w: Tensor
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Weighted binary cross-entropy against a set: sum of w softplus(z) over V, less w z over the set."""
-    z = _precise(logits[0])
-    z = z + bias if torch.compiler.is_compiling() else z.add_(bias)  # compiled code would copy a changed input back
+    z = _precise(logits[0]) + bias
     w_bag = w.expand_as(z).gather(1, bag) * in_bag * share
     loss = (F.softplus(z).mul_(w).sum(-1, keepdim=True) * share).sum() - (z.gather(1, bag) * w_bag).sum()
     return [loss], [z.sigmoid_().mul_(w).mul_(share).scatter_add_(1, bag, -w_bag).to(logits[0].dtype)]
+
+
+def _in_tiles(kernel: Kernel, logits: list[Tensor], columns: list[Tensor], constants: list[Tensor]) -> Any:
+    """`kernel` on a few rows at a time, so that its many passes stay in a CPU's cache. Overwrites the logits."""
+    losses, n = [], max(TILE // logits[0].size(1), 1)
+    for rows in (slice(start, start + n) for start in range(0, len(logits[0]), n)):
+        found, gradients = kernel([z[rows] for z in logits], *(column[rows] for column in columns), *constants)
+        losses.append(torch.stack(found))
+        for z, gradient in zip(logits, gradients):
+            z[rows] = gradient
+    return list(torch.stack(losses).sum(0)), logits
 
 
 class Unembedding(nn.Module):
@@ -80,11 +85,12 @@ class Unembedding(nn.Module):
     def __init__(self, cfg: Config, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(cfg.vocab_size, width).normal_(std=cfg.width**-0.5))
-        self.chunk = cfg.logit_chunk
+        self.chunk, self.tiled = cfg.logit_chunk, True
         self.softmax_kernel: Kernel = _softmax_kernel
         self.bag_kernel: Kernel = _bag_kernel
 
     def compile(self, *args: Any, **options: Any) -> None:
+        self.tiled = False  # the compiler fuses the passes instead
         self.softmax_kernel = torch.compile(_softmax_kernel, *args, **options)
         self.bag_kernel = torch.compile(_bag_kernel, *args, **options)
 
@@ -156,7 +162,11 @@ class Unembedding(nn.Module):
             buffers = [W.new_empty(min(n, len(x)), len(W)) for x in xs]
             for rows in (slice(start, start + n) for start in range(0, len(xs[0]), n)):
                 logits = [torch.mm(x[rows], W.T, out=buffer[: len(x[rows])]) for x, buffer in zip(xs, buffers)]
-                losses, dzs = kernel(logits, *(column[rows].clone() for column in columns), *constants)
+                parts = [column[rows].clone() for column in columns]
+                if self.tiled and device == "cpu":
+                    losses, dzs = _in_tiles(kernel, logits, parts, constants)
+                else:
+                    losses, dzs = kernel(logits, *parts, *constants)
                 totals += torch.stack(losses)
                 for i in range(len(xs) if learning else 0):
                     torch.mm(dzs[i], W, out=dxs[i][rows])

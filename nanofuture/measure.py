@@ -20,6 +20,7 @@ from nanofuture.batch import Batch
 from nanofuture.config import Config
 from nanofuture.device import pick_device, process_group, tune_process
 from nanofuture.errors import UserError, out_of_memory
+from nanofuture.losses import Unembedding
 from nanofuture.objective import Loss, Objective
 from nanofuture.step import Stepper
 
@@ -74,7 +75,11 @@ def estimate(cls: type[Objective], cfg: Config) -> Figures:
     from torch._subclasses import FakeTensorMode
 
     with FakeTensorMode(allow_non_fake_inputs=True):
-        return metered_step(Stepper(cls(cfg), alone=True), random_batch(cfg, cfg.batch_size))
+        model = cls(cfg)
+        for head in model.modules():
+            if isinstance(head, Unembedding) and cfg.dtype == "bfloat16":
+                head.tiled = False  # bf16 stands for a GPU, which takes each chunk whole
+        return metered_step(Stepper(model, alone=True), random_batch(cfg, cfg.batch_size))
 
 
 def clock(device: torch.device) -> float:

@@ -2,6 +2,7 @@
 
 import math
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -65,7 +66,7 @@ def _loop(model: Objective, corpus: Corpus, run: Run, resuming: bool) -> None:
         if first:
             run.append({"step": step, "tokens": tokens, "seconds": seconds} | figures)
 
-    with _deferred_signals() as signals, tqdm(total=cfg.steps, initial=step, disable=not first, **BAR) as bar:
+    with _deferred_signals() as signals, _bar(step, cfg.steps) as bar:
         while step < last:
             unread[step + 1] = stepper(corpus.batch(cfg, step, rank(), ranks()), step)
             step += 1
@@ -77,7 +78,8 @@ def _loop(model: Objective, corpus: Corpus, run: Run, resuming: bool) -> None:
             figures = _read(unread)
             if logging:
                 log(figures)
-                bar.set_postfix_str(" ".join(f"{k} {v:.3g}" for k, v in figures.items() if k != "grad_norm"))
+                terms = [f"{name} {value:.3f}" for name, value in figures.items() if name not in ("loss", "grad_norm")]
+                bar.set_postfix_str(" ".join(terms), refresh=step == 1)
             if due(cfg.eval_every):
                 scores = validate(model, corpus, cfg.eval_tokens)
                 log(scores)
@@ -96,7 +98,10 @@ def _loop(model: Objective, corpus: Corpus, run: Run, resuming: bool) -> None:
         raise SystemExit(128 + signals[0])
 
 
-BAR: dict[str, Any] = {"bar_format": "{n}/{total} |{bar:10}| {elapsed}<{remaining}{postfix}", "mininterval": 0.5}
+def _bar(step: int, steps: int) -> tqdm:
+    """Short, so that five terms fit beside it in 80 columns."""
+    form, interval = "{n}/{total}|{bar:5}|{remaining}{postfix}", 0.2 if sys.stderr.isatty() else 10
+    return tqdm(total=steps, initial=step, disable=rank() > 0, bar_format=form, mininterval=interval)
 
 
 def _rewind(stepper: Stepper, run: Run, resuming: bool) -> tuple[int, float]:

@@ -16,6 +16,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs CUDA"))
 
 
+@pytest.fixture
+def small_tiles(monkeypatch):
+    monkeypatch.setattr("nanofuture.losses.TILE", 5 * 11)
+
+
 @pytest.fixture(scope="session")
 def text(tmp_path_factory):
     """A folder of small documents of uneven length."""

@@ -4,7 +4,9 @@ import pytest
 import torch
 from methods import EOT, gradients, same
 
-every_chunk = pytest.mark.parametrize("chunk", [0, 1, 7, None])
+
+def every_chunk(test):
+    return pytest.mark.usefixtures("small_tiles")(pytest.mark.parametrize("chunk", [0, 1, 7, None])(test))
 
 
 def is_target(batch, b, t, k, prompt=False):
