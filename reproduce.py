@@ -100,7 +100,7 @@ EXPERIMENTS = {
         settings={"G(2,6)": "--data star-2-6"},
         columns=SOLVED,
         plot=ACCURACY,
-        flags="--steps 12000 --eval-every 500",
+        flags="--steps 10000 --eval-every 500",
         scaled={"flags": STAR_PAPERS},
     ),
     "siblings": Experiment(
