@@ -95,7 +95,7 @@ EXPERIMENTS = {
     ),
     "star-long": Experiment(
         "On a longer path MTP fades, and FSP-BoW and NextLat do not",
-        "3 h, estimated",
+        "150 min",
         rows={name: SIX[name] for name in ("NTP", "MTP", "NextLat", "FSP-BoW")},
         settings={"G(2,6)": "--data star-2-6"},
         columns=SOLVED,
