@@ -8,7 +8,7 @@ from nanofuture.lab.experiment import Claim, Column, Experiment, Trial
 SIX = {"NTP": "ntp", "MTP": "mtp", "NextLat": "nextlat", "HiLP": "hilp", "FSP-BoW": "fsp", "NCP": "ncp"}
 CODE, PROSE = "--data {code}", "--data {prose}"
 NARROW = "--width 64 --ffn 192 --steps 500 --eval-every 0"
-RATES = ["lr=7e-3,1.3e-2,2.5e-2"]  # every row on text is tuned over these
+RATES = ["lr=1.3e-2,2.5e-2,5e-2"]  # every row on text is tuned over these
 STAR_PAPERS = "--layers 12 --width 384 --ffn 1024 --heads 6 --kv-heads 6 --batch-size 512 --steps 20000"
 
 
@@ -247,7 +247,7 @@ EXPERIMENTS = {
         },
         plot=["bits per byte", "top logit"],
         flags="--width 32 --ffn 96 --heads 2 --seq-len 64 --steps 400 --eval-every 0",
-        grid=["lr=1.3e-2,2.5e-2,5e-2"],  # narrower than the others, it takes higher rates
+        grid=RATES,
         claims=CLAIMS["concepts"],
     ),
     "adapt": Experiment(

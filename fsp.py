@@ -219,6 +219,17 @@ class FSP(nf.Objective):
         """Trains one in RUN/teacher, with this run's size, steps and data, unless --teacher names one."""
         return nf.train_first(ReverseLM, self.cfg, "teacher", reuse=self.cfg.teacher)
 
+    # Training needs nothing below this line.
+
+    def inspect(self, batch: nf.Batch, view: nf.View) -> None:
+        """For `inspect`: the predicted bag, or the other text whose summary is nearest to the predicted one."""
+        A = self.norm(self.block(self.lm.trunk(batch.inputs)))  # (1, T, D)
+        if self.cfg.summary == "bow":
+            y = self.lm.head(A) + self.bias  # (1, T, V)
+            view.bag(f"bag of tokens 2 to {self.cfg.tau} ahead", y.sigmoid(), first=2, last=self.cfg.tau)
+        else:
+            view.nearest("summary", A, self.teacher.summary(view.other_text), ahead=2)
+
 
 if __name__ == "__main__":
     nf.main(FSP)

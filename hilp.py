@@ -141,7 +141,8 @@ class SWA(nn.Module):
         # A learned bias for each distance. Without it, attention could not tell the order of the window's states.
         self.order = nn.Parameter(torch.zeros(self.k, cfg.heads))
 
-    def forward(self, h: Tensor) -> Tensor:
+    def attend(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight that position t gives to t-j, for j = 0 ... k-1, and each position's values."""
         B, T, D = h.shape
         C = D // self.heads
         queries, keys, values = self.qkv(h).view(B, T, 3, self.heads, C).unbind(2)  # each (B, T, heads, C)
@@ -156,13 +157,16 @@ class SWA(nn.Module):
         distance = torch.arange(self.k, device=h.device).view(1, self.k, 1)
         scores = scores.masked_fill(distance > t, -torch.inf)  # nothing comes before the row's start
         weights = scores.softmax(dim=2)[..., None]  # (B, T, k, heads, 1)
+        return weights, values
 
+    def forward(self, h: Tensor) -> Tensor:
+        weights, values = self.attend(h)
         mixed = weights[:, :, 0] * values  # (B, T, heads, C)
         for j in range(1, self.k):
             earlier_values = nf.shift(values, -j)
             mixed = torch.addcmul(mixed, weights[:, :, j], earlier_values)  # mixed + weight * value
         u = h + self.out(mixed.flatten(2))  # (B, T, D)
-        return F.rms_norm(u, (D,), eps=1e-6)  # with no learned gain, so that Eq. D cannot be met by shrinking u
+        return F.rms_norm(u, u.shape[-1:], eps=1e-6)  # with no learned gain, so that shrinking u cannot meet Eq. D
 
 
 class UpperDynamics(nn.Module):
@@ -264,6 +268,24 @@ class HiLP(nf.Objective):
             e = self.lm.embed(ahead(i))  # of the latest guess
             h_hat = self.dynamics(h_hat, e)
             yield h_hat  # the head makes the next guess from it
+
+    def inspect(self, batch: nf.Batch, view: nf.View) -> None:
+        """For `inspect`: four steps of the rollout on the true tokens, decoded by the head; then the upper level."""
+
+        def drift(predicted: Tensor, true: Tensor) -> Tensor:
+            return (predicted - true).norm(dim=-1) / true.norm(dim=-1)  # 0 is exact; 1 is as far off as `true` is long
+
+        h = self.lm.states(batch.inputs)["h"]  # (1, T, D)
+        h_hat = h
+        for i in range(1, 5):
+            h_hat = self.dynamics(h_hat, self.lm.embed(batch.ahead(i)))
+            view.guess(f"rollout step {i}", self.lm.head(h_hat), ahead=i + 1, drift=drift(h_hat, nf.shift(h, i)))
+
+        weights, _ = self.swa.attend(h)  # (1, T, k, heads, 1)
+        view.attention("window", weights.mean(dim=(3, 4)))
+        u, k = self.swa(h), self.cfg.lookahead
+        later = nf.shift(u, k)  # u_{t+k}; the error of u_t itself is what p_phi has to beat
+        view.numbers(f"upper latent, {k} on", k, error=drift(self.upper_dynamics(u), later), if_unmoved=drift(u, later))
 
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
         """Logs how many directions each level uses (effective rank), and its spread, which is near 0 on collapse."""

@@ -236,6 +236,15 @@ class MTP(nf.Objective):
                 s_k = self.head(k, states["z"], cache)
             yield s_k
 
+    def inspect(self, batch: nf.Batch, view: nf.View) -> None:
+        """For `inspect`: each extra head's guess."""
+        states = self.lm.states(batch.inputs)
+        for k, s_k in enumerate(self.draft(states, batch.ahead), start=2):
+            view.guess(f"head {k}", self.lm.head(s_k), ahead=k)
+        if self.cfg.variant == "skip":
+            P = self.lm.head(self.head(2, states["z"])).softmax(-1)  # (1, T, V)
+            view.bag(f"any token 2 to {self.cfg.tau} ahead", P, first=2, last=self.cfg.tau)
+
 
 if __name__ == "__main__":
     nf.main(MTP)

@@ -307,6 +307,18 @@ class NCP(nf.Objective):
         for i in range(2, self.cfg.future_tokens + 1):
             yield self.head(i, states, cache)
 
+    def inspect(self, batch: nf.Batch, view: nf.View) -> None:
+        """For `inspect`: each chunk's codes, predicted and true, and other chunks that share them."""
+
+        def codes(c: Tensor) -> Tensor:
+            return self.lm.quantiser.distances(c).argmin(dim=3)  # the nearest entry in each codebook, (B, M, S)
+
+        states, c, c_hat = self.lm.states_and_concepts(batch.inputs)
+        _, other_c, _ = self.lm.states_and_concepts(view.other_text.inputs)
+        view.codes(codes(c_hat), codes(c), codes(other_c), size=self.cfg.concept_size)
+        for i in range(2, self.cfg.future_tokens + 1):
+            view.guess(f"head {i}", self.lm.head(self.head(i, states)), ahead=i)
+
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
         """Logs how much of the codebooks is in use, and whether the concepts have collapsed."""
         c = torch.cat([self.lm.states_and_concepts(batch.inputs)[1] for batch in batches])  # (all rows, M, D)

@@ -9,6 +9,8 @@ from nanofuture.corpora.tasks import Task
 from nanofuture.corpora.tokenizer import Tokenizer
 from nanofuture.inference.decode import Sampler, generate
 from nanofuture.inference.evaluate import latent_health
+from nanofuture.inference.inspection.reading import inspect
+from nanofuture.inference.inspection.view import View
 from nanofuture.losses import Unembedding, with_gradients
 from nanofuture.model import Block, Cache, LanguageModel, RMSNorm, States, SwiGLU, Transformer, linear
 from nanofuture.objective import Ahead, Loss, Objective
@@ -27,6 +29,7 @@ from nanofuture.runtime.training import train, train_first
 __all__ = [
     "Ahead", "Batch", "Block", "Cache", "Config", "Corpus", "LanguageModel", "Loss", "Objective", "Optimizer",
     "RMSNorm", "Run", "Sampler", "States", "SwiGLU", "Task", "Tokenizer", "Transformer", "Unembedding", "UserError",
-    "add_lora", "build_lm", "clip_gradients", "flag", "generate", "latent_health", "linear", "load", "look_ahead",
-    "main", "masked_mean", "notice", "progress", "schedule", "shift", "train", "train_first", "with_gradients",
+    "View", "add_lora", "build_lm", "clip_gradients", "flag", "generate", "inspect", "latent_health", "linear", "load",
+    "look_ahead", "main", "masked_mean", "notice", "progress", "schedule", "shift", "train", "train_first",
+    "with_gradients",
 ]  # fmt: skip

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from nanofuture.batch import Batch
 from nanofuture.corpora.corpus import Corpus
+from nanofuture.inference.inspection.view import View
 from nanofuture.model import Cache, LanguageModel, States, Transformer
 from nanofuture.optim import Optimizer, clip_gradients, schedule
 from nanofuture.runtime.config import Config
@@ -68,6 +69,12 @@ class Objective(nn.Module):
     def evaluate(self, batches: list[Batch]) -> dict[str, float]:
         """Extra figures for the log, from a sample of the validation split."""
         return {}
+
+    def inspect(self, batch: Batch, view: View) -> None:
+        """For the `inspect` command: add to `view` what this objective predicts beyond the next token.
+
+        `batch` has one row. The shortest panel is `view.guess("two ahead", logits, ahead=2)`, for logits (1, T, V).
+        """
 
     def language_model(self, head: str = "ntp") -> LanguageModel:
         """The model that `--head` samples from and scores."""

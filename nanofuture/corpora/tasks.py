@@ -48,13 +48,18 @@ class Star(Task):
         eval_every=200, eval_tokens=20_000, save_every=1000,
     )  # fmt: skip
 
-    def __init__(self, arms: int, length: int) -> None:
-        self.name, self.arms, self.nodes = f"star-{arms}-{length}", arms, 1 + arms * (length - 1)
-        self.labels = -(-self.nodes // 8) * 8
-        if arms < 2 or length < 2 or self.labels > len(LABELS):
+    def __init__(self, arms: int, length: int, labels: int | None = None) -> None:
+        """`labels` is how many names the nodes draw theirs from; unset: the least multiple of 8 that will do."""
+        self.name = f"star-{arms}-{length}" + ("" if labels is None else f"-{labels}")
+        self.arms, self.nodes = arms, 1 + arms * (length - 1)
+        if arms < 2 or length < 2 or self.nodes > len(LABELS):
             raise UserError(
                 f"{self.name} needs at least 2 arms of at least 2 nodes, and at most {len(LABELS)} nodes in all"
             )
+        self.labels = -(-self.nodes // 8) * 8 if labels is None else labels
+        fewest = max(self.nodes, 8)  # with fewer, there may be no graph to hold out
+        if not fewest <= self.labels <= len(LABELS):
+            raise UserError(f"{self.name} needs between {fewest} and {len(LABELS)} labels")
         self.prompt, self.answer = 2 * (self.nodes - 1) + 4, length
         self.edge_keys = RandomState(0).randint(10, size=(256, 256))
 
@@ -74,6 +79,27 @@ class Star(Task):
 
     def solved(self, written: np.ndarray, drawn: np.ndarray) -> np.ndarray:
         return (written == drawn).all(1)
+
+    def read(self, text: str) -> tuple[list[str], str]:
+        """A typed question's arms, in alphabetical order, and its path. The path may be typed too."""
+        question, typed = text.strip()[: self.prompt], text.strip()[self.prompt :]
+        edges, ends = question[:-4], question[-3:-1]
+        onward = dict(zip(edges[::2], edges[1::2]))
+        arms = sorted(u + v for u, v in zip(edges[::2], edges[1::2]) if u == ends[0])
+        for _ in range(self.answer - 2):
+            arms = [arm + onward.get(arm[-1], "") for arm in arms]
+        nodes, labels = set("".join(arms)), LABELS[: self.labels].tobytes().decode()
+        paths = [arm for arm in arms if arm[-1] == ends[1]]
+        spelled = len(question) == self.prompt and question[-4::3] == "/="
+        if not (spelled and len(arms) == self.arms and len(nodes) == self.nodes and nodes <= set(labels) and paths):
+            example = self.draw(RandomState(0), 1, held_out=True)[0, : self.prompt].tobytes().decode()
+            raise UserError(
+                f"that is no question of {self.name}: give the edges of {self.arms} arms of {self.answer} nodes, "
+                f"named from {labels}, then /, the start, an arm's end and =, as in {example}"
+            )
+        if not paths[0].startswith(typed):
+            raise UserError(f"the path of that graph is {paths[0]}, not {typed}; it can be left out")
+        return arms, paths[0]
 
 
 class Siblings(Task):
@@ -114,8 +140,8 @@ def _column(character: str, n: int) -> np.ndarray:
 
 
 def find_task(data: str) -> Task | None:
-    if match := re.fullmatch(r"star-(\d+)-(\d+)", data):
-        return Star(*map(int, match.groups()))
+    if match := re.fullmatch(r"star-(\d+)-(\d+)(?:-(\d+))?", data):
+        return Star(*(int(number) for number in match.groups() if number))
     if match := re.fullmatch(r"siblings-(\d+)", data):
         return Siblings(int(match[1]))
     return None

@@ -1,4 +1,4 @@
-"""The commands of every method file: train, sample, eval and export."""
+"""The commands of every method file: train, sample, inspect, eval and export."""
 
 import argparse
 import contextlib
@@ -30,7 +30,9 @@ from nanofuture.inference.evaluate import (
 )
 from nanofuture.inference.export import export
 from nanofuture.inference.heldout import to_score
+from nanofuture.inference.inspection.reading import inspect
 from nanofuture.inference.prompts import continue_text
+from nanofuture.lab.report import as_json
 from nanofuture.objective import Objective
 from nanofuture.runtime.device import machine_flags, pick_device, process_group
 from nanofuture.runtime.errors import Parser, UserError, need, notice, one_line_errors, whole_number
@@ -51,7 +53,7 @@ def main(cls: type[Objective], argv: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a Windows pipe could not carry most of what a model may write
     tune_process()
-    commands = {"sample": _sample, "eval": _eval, "export": _export}
+    commands = {"sample": _sample, "inspect": _inspect, "eval": _eval, "export": _export}
     with one_line_errors():
         if argv and argv[0] in commands:
             command = commands[argv[0]]
@@ -69,7 +71,7 @@ def _in_notebook() -> bool:
 
 def _train(cls: type[Objective], argv: list[str]) -> None:
     parser = Parser(
-        usage="%(prog)s [flags]  |  %(prog)s {sample,eval,export} RUN [--help]",
+        usage="%(prog)s [flags]  |  %(prog)s {sample,inspect,eval,export} RUN [--help]",
         description=sys.modules[cls.__module__].__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,  # or a new flag could break a command that worked
@@ -107,6 +109,7 @@ def _train(cls: type[Objective], argv: list[str]) -> None:
     if "accuracy" in line:
         print(f"accuracy: {line['accuracy']:.1%}\n")
         _answer(model)
+        notice("\nNext: " + command("inspect", cfg.out))
         return
     print(f"validation: {line['val_bpb']:.4f} bits per byte, {line['val_loss']:.4f} nats a token\n")
     if is_smoke_test(asdict(cfg)):
@@ -123,6 +126,7 @@ def _train(cls: type[Objective], argv: list[str]) -> None:
     with evaluating(model):
         draft = ["--draft", "auto", "--colour"] if can_draft(model) else []
     notice("\nNext: " + command("sample", cfg.out, "--prompt", "class ", *draft))
+    notice("  or: " + command("inspect", cfg.out))
 
 
 def _answer(model: Objective) -> None:
@@ -208,6 +212,25 @@ def _write(
     if options.get("draft"):
         speed = counts.total() / (time.perf_counter() - started)
         notice(f"{counts['drafted']} of {counts.total()} tokens were drafted; {speed:.0f} tokens a second")
+
+
+def _inspect(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
+    """Show, position by position, what the objective predicts, beside the truth."""
+    parser.add_argument("--text", help="unset: a piece of the validation split")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write a page to point at, instead of printing")
+    model, args = _open(cls, parser, argv)
+    if args.html:  # or a slip could replace a script or a checkpoint
+        model.cfg.require(args.html.suffix.lower() in (".html", ".htm"), "--html must name a file that ends in .html")
+    found = inspect(model, args.text, args.head)
+    if args.html:
+        args.html.parent.mkdir(parents=True, exist_ok=True)
+        args.html.write_text(found.html(), encoding="utf-8")
+        notice(f"wrote {args.html}; open it in a browser")
+    if args.json:
+        print(as_json(asdict(found)))
+    elif not args.html:
+        print(found)
 
 
 def _eval(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
