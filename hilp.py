@@ -285,7 +285,7 @@ class HiLP(nf.Objective):
         view.attention("window", weights.mean(dim=(3, 4)))
         u, k = self.swa(h), self.cfg.lookahead
         later = nf.shift(u, k)  # u_{t+k}; the error of u_t itself is what p_phi has to beat
-        view.numbers(f"upper latent, {k} on", k, error=drift(self.upper_dynamics(u), later), if_unmoved=drift(u, later))
+        view.numbers("upper latent", ahead=k, error=drift(self.upper_dynamics(u), later), if_unmoved=drift(u, later))
 
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
         """Logs how many directions each level uses (effective rank), and its spread, which is near 0 on collapse."""

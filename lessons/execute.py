@@ -1,0 +1,68 @@
+"""Runs lessons from top to bottom, and fails if one says something that its run did not show.
+
+python lessons/execute.py 1 3 --seed 7     lessons 1 and 3, on another seed
+python lessons/execute.py --save           all six, keeping their outputs for those who only read
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbclient import NotebookClient
+
+HERE = Path(__file__).resolve().parent
+LESSONS = {int(path.name[0]): path for path in sorted(HERE.glob("*.ipynb"))}
+
+
+def execute(number: int, then: str = "", **variables: str) -> Any:
+    """The notebook with its outputs, and with `then` as one more cell. Its runs go to a folder that is thrown away."""
+    notebook = nbformat.read(LESSONS[number], as_version=4)
+    if then:
+        notebook.cells.append(nbformat.v4.new_code_cell(then))
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+        client = NotebookClient(notebook, record_timing=False, coalesce_streams=True)
+        return client.execute(cwd=folder, env=os.environ | variables | {"PYTHONPATH": path})
+
+
+def printed(notebook: Any) -> list[str]:
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    return [line for output in outputs if output.get("name") == "stdout" for line in output.text.splitlines()]
+
+
+def save(notebook: Any, path: Path) -> None:
+    """Without progress bars, and with inspect's tables in place of its page, which GitHub would not show."""
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+            for output in cell.outputs:
+                output.get("data", {}).pop("text/html", None)
+    nbformat.write(notebook, path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("lessons", nargs="*", type=int, metavar="N", help="unset: all")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--save", action="store_true", help="write the outputs into the notebooks")
+    args, failed = parser.parse_args(), False
+    if unknown := set(args.lessons) - LESSONS.keys():
+        parser.error(f"there is no lesson {min(unknown)}")
+    for number in args.lessons or LESSONS:
+        started = time.perf_counter()
+        notebook = execute(number, LESSON_SEED=str(args.seed))
+        statements = [line for line in printed(notebook) if line.startswith(("✓ ", "✗ "))]
+        print(f"{LESSONS[number].name}, {time.perf_counter() - started:.0f} s", *statements, sep="\n  ", flush=True)
+        failed |= any(line.startswith("✗") for line in statements)
+        if args.save:
+            save(notebook, LESSONS[number])
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
