@@ -6,6 +6,7 @@ from typing import Literal
 from nanofuture.lab.experiment import Claim, Column, Experiment, Trial
 
 SIX = {"NTP": "ntp", "MTP": "mtp", "NextLat": "nextlat", "HiLP": "hilp", "FSP-BoW": "fsp", "NCP": "ncp"}
+ON_STAR = {"NTP": "ntp", "MTP": "mtp", "MTP, linear": "mtp --variant linear --head-lr 3e-3"} | SIX
 CODE, PROSE = "--data {code}", "--data {prose}"
 NARROW = "--width 64 --ffn 192 --steps 500 --eval-every 0"
 RATES = ["lr=1.3e-2,2.5e-2,5e-2"]  # every row on text is tuned over these
@@ -84,6 +85,10 @@ NCP = "+ NCP loss = NCP"
 # fmt: off
 CLAIMS = {
     "star": [NTP_FAILS, solves("FSP-BoW", "100% on G(2,6) and G(2,8)"), solves("NextLat", "about 100% on G(5,5)")],
+    "star-labels": [
+        Claim(f"NTP does not solve G(3,3), with {labels}", "34%, with 30 labels", "accuracy", (labels, "NTP"), "<", 0.95)
+        for labels in ("8 labels", "30 labels")
+    ],
     "star-long": [NTP_FAILS, solves("FSP-BoW", "100% on G(2,6)"), solves("NextLat", "about 100% on G(2,10)")],
     "siblings": [
         sooner("FSP-BoW", 2, "sooner with few components"),
@@ -125,23 +130,42 @@ CLAIMS = {
         Claim("It runs faster than LoRA", "15,632 to 10,400 tokens a second", "ms a step", "VQ", "<", "LoRA"),
     ],
 }
+# The papers judge these by benchmarks. Bits per byte can neither show nor refute them.
+BY_BENCHMARK = [
+    ("HiLP and NextLat write better code than NTP", "HumanEval 11.33 and 10.58 to 8.77, at 1B"),
+    ("NextLat gains a little on benchmarks", "mean accuracy 59.21 to 58.82, at 1.3B"),
+    ("FSP-RevLM beats NTP and MTP on most benchmarks", "MATH 0.351 to 0.342 and 0.309, at 8B"),
+    ("FSP-BoW beats MTP in maths, and a random offset does not", "GSM8K 0.699 and 0.621 to 0.678, at 8B"),
+    ("NCP scores higher on benchmarks", "a mean of 49.04 to 46.59, at 8.9B"),
+]
 # fmt: on
 
 EXPERIMENTS = {
     "star": Experiment(
         "NTP stays at chance on path-star; FSP-BoW and NextLat solve it",
-        "33 min",
-        rows=SIX | {"MTP, fast heads": "mtp --head-lr 3e-3", "FSP-BoW, fast head": "fsp --head-lr 3e-3"},
+        "85 min",
+        rows=ON_STAR,
         settings={"G(2,4)": "--data star-2-4"},
         columns=SOLVED,
         plot=ACCURACY,
-        seeds=range(3),
+        seeds=range(100, 110),  # the task's settings were chosen on others
         claims=CLAIMS["star"],
         scaled={
             "flags": STAR_PAPERS,
             "rows": SIX,
             "settings": {f"G({d},{n})": f"--data star-{d}-{n}" for d, n in [(2, 6), (2, 8), (5, 5)]},
         },
+    ),
+    "star-labels": Experiment(
+        "NTP stays at chance on G(3,3), however many labels its nodes have",
+        "20 min",
+        rows={"NTP": "ntp"},
+        settings={f"{n} labels": f"--data star-3-3-{n}" for n in (8, 30)},
+        columns=SOLVED,
+        plot=ACCURACY,
+        flags="--steps 4000",
+        seeds=range(100, 105),
+        claims=CLAIMS["star-labels"],
     ),
     "star-long": Experiment(
         "On a longer path MTP fades, and FSP-BoW and NextLat do not",
@@ -197,6 +221,7 @@ EXPERIMENTS = {
         flags=NARROW,
         grid=RATES,
         claims=CLAIMS["text"],
+        untestable=BY_BENCHMARK,
     ),
     "rollout": Experiment(
         "HiLP's long rollouts err less than NextLat's; accepted tokens rank HiLP, NextLat, MTP",

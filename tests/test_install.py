@@ -35,11 +35,31 @@ def test_an_installed_copy_trains(how, tmp_path):
     done = run(target / "bin/nanofuture", "hilp", *argv(**SHAPE, steps=2, eval_tokens=64), cwd=tmp_path, env=env)
     assert "bits per byte" in done.stdout and "nanofuture hilp sample runs/hilp-1" in done.stderr
     if how == "wheel":
+        run(target / "bin/nanofuture", "hilp", "inspect", "runs/hilp-1", "--html", "a.html", cwd=tmp_path, env=env)
         words = ["block_drafter", "--init-from", "runs/hilp-1", "--steps", 1, "--eval-tokens", 64]
         assert "--draft auto" in run(target / "bin/nanofuture", *words, cwd=tmp_path, env=env).stderr
 
 
-def test_the_guide_quotes_top_as_it_is():
-    quoted = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your-own-objective.md").read_text(), re.DOTALL)
-    source = (ROOT / "examples/top.py").read_text()
-    assert len(quoted) >= 3 and [code for code in quoted if code not in source] == []
+@pytest.mark.parametrize(
+    ("page", "script", "n"),
+    [
+        ("docs/your-own-objective.md", "examples/top.py", 4),
+        ("docs/inspect.md", "mtp.py", 1),
+        ("README.md", "ntp.py", 1),
+    ],
+)
+def test_the_docs_quote_the_scripts_as_they_are(page, script, n):
+    quoted, source = python_in(page)[:n], (ROOT / script).read_text()
+    assert len(quoted) == n and [code for code in quoted if code not in source] == []
+
+
+def python_in(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_readmes_edit_trains(text, tmp_path):
+    in_init, in_forward = python_in("README.md")[1].split("\n\n")
+    source = (ROOT / "ntp.py").read_text().replace('        return ntp, {"ntp": ntp}\n', in_forward)
+    (tmp_path / "mine.py").write_text(source.replace("\n    def forward", f"{in_init}\n\n    def forward"))
+    run(sys.executable, "mine.py", *argv(**SHAPE, data=text, steps=2), cwd=tmp_path)
+    assert '"far": ' in (tmp_path / "runs/ntp-1/log.jsonl").read_text()

@@ -123,4 +123,5 @@ def test_every_flag_is_still_there(command, capsys):
 def test_a_task_brings_the_same_defaults(case, source):
     script, task, size = case.split()
     cfg = plan(objective(script.replace("fsp", "bow"), source), dict(data=task, size=size, device="cpu"))[0]
-    assert ON_TASKS[case].items() <= asdict(cfg).items()
+    retuned = dict(width=64, heads=4, kv_heads=4, steps=1600, decay=0.25) if "star" in task and size == "tiny" else {}
+    assert (ON_TASKS[case] | retuned).items() <= asdict(cfg).items()

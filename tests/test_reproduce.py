@@ -37,7 +37,8 @@ def test_every_row_parses_and_shares_its_baselines_seed_and_optimizer(name, size
         for seed, trial in enumerate(trials):
             cfg = config(trial)[1]
             ours = cfg.seed, cfg.optimizer, cfg.lr, cfg.batch_size, cfg.seq_len, cfg.width
-            assert shared.setdefault((setting, seed), ours) == ours and cfg.seed == seed
+            assert shared.setdefault((setting, seed), ours) == ours
+            assert cfg.seed == reproduce.EXPERIMENTS[name].seeds[seed]
         if "equal FLOPs" in setting and "code" in setting:
             base = config(found[setting, "NTP"][0])
             spent, budget = (reproduce.flops_a_token(*pair) * pair[1].steps for pair in (config(trials[0]), base))

@@ -50,6 +50,11 @@ def test_a_search_finds_each_path(arms, length):
         assert [walk for walk in found if walk[-1] == goal] == [answer]
 
 
+@pytest.mark.parametrize(("data", "labels"), [("star-3-3", 8), ("star-3-3-30", 30), ("star-2-6", 16)])
+def test_how_many_labels_there_are(data, labels):
+    assert len(set("".join(examples(data)[0])) - {"/", "="}) == labels
+
+
 def test_no_test_graph_is_trained_on():
     train, test = ({graph(text) for text in split} for split in examples("star-2-2", 60))
     assert len(train | test) == 8 * 7 * 6 // 2 and not train & test  # so few that every one is drawn
@@ -153,7 +158,7 @@ def test_every_objective_trains_resumes_and_scores(cls, data, tmp_path, capsys):
 
 def test_a_tasks_defaults_come_after_the_methods_and_before_typed_flags(text, tmp_path):
     cfg = plan(OBJECTIVES["nextlat"], dict(data="star-2-6", kl_weight=0.5))[0]
-    assert (cfg.seq_len, cfg.width, cfg.horizon, cfg.latent_weight, cfg.kl_weight) == (30, 48, 4, 1, 0.5)
+    assert (cfg.seq_len, cfg.width, cfg.horizon, cfg.latent_weight, cfg.kl_weight) == (30, 64, 4, 1, 0.5)
     cfg = plan(NTP, dict(data="star-2-6", size="small"))[0]
     assert (cfg.seq_len, cfg.width) == (30, 384)
     model = nf.train(FSP, **SMALL, data="star-2-4", steps=1, out=str(tmp_path))
@@ -182,6 +187,8 @@ def test_head_lr_leaves_the_backbone_at_lr(script):
     [
         ("--data star-1-4", "at least 2 arms"),
         ("--data star-9-99", "at most 88 nodes"),
+        ("--data star-3-4-9", "between 10 and 88 labels"),
+        ("--data star-2-4-0", "between 8 and 88 labels"),
         ("--data siblings-0", "between 1 and"),
         ("--data star-2", "spelled like star-2-4"),
         ("--data star-2-4 --seq-len 8", "at least 20"),

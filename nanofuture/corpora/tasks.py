@@ -43,8 +43,8 @@ class Star(Task):
 
     kind, temperature = "star", 0.0
     tiny = dict(
-        layers=6, width=48, ffn=64, heads=3, kv_heads=3,
-        batch_size=32, steps=3000, lr=3e-3, decay=0.5, weight_decay=0.5,
+        layers=6, width=64, ffn=64, heads=4, kv_heads=4, split_qkv=True,
+        batch_size=32, steps=1600, lr=3e-3, decay=0.25, weight_decay=0.5,
         eval_every=200, eval_tokens=20_000, save_every=1000,
     )  # fmt: skip
 

@@ -48,6 +48,7 @@ class Experiment:
     tuning_seeds: int = 1
     seeds: range = range(5)  # those that are reported; no default was chosen on them
     claims: Sequence[Claim] = ()
+    untestable: Sequence[tuple[str, str]] = ()  # claims, with the paper's figures, that need a far larger model
 
 
 def carry_out(experiment: Experiment, grid: Grid, jobs: int) -> list[Row]:

@@ -44,6 +44,8 @@ def filled(text: str, experiments: dict[str, Experiment], results: dict[str, lis
         if name in results
         for row in verdicts(experiment, results[name])
     ]
+    beyond = {"verdict": "not testable at this size", "command": "[at full size](claims.md)"}
+    judged += [{"claim": text, "published": was} | beyond for e in experiments.values() for text, was in e.untestable]
     tables["verdicts"] = table(judged, VERDICTS | {"`reproduce.py`": "{command}"})
     for name, markdown in tables.items():
         before, start, rest = text.partition(f"<!-- {name} -->\n")
