@@ -86,7 +86,7 @@ NCP = "+ NCP loss = NCP"
 CLAIMS = {
     "star": [NTP_FAILS, solves("FSP-BoW", "100% on G(2,6) and G(2,8)"), solves("NextLat", "about 100% on G(5,5)")],
     "star-labels": [
-        Claim(f"NTP does not solve G(3,3), with {labels}", "34%, with 30 labels", "accuracy", (labels, "NTP"), "<", 0.95)
+        Claim(f"NTP fails at G(3,3), with {labels}", "34%, with 30 labels", "accuracy", (labels, "NTP"), "<", 0.95)
         for labels in ("8 labels", "30 labels")
     ],
     "star-long": [NTP_FAILS, solves("FSP-BoW", "100% on G(2,6)"), solves("NextLat", "about 100% on G(2,10)")],

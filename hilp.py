@@ -279,7 +279,7 @@ class HiLP(nf.Objective):
         h_hat = h
         for i in range(1, 5):
             h_hat = self.dynamics(h_hat, self.lm.embed(batch.ahead(i)))
-            view.guess(f"rollout step {i}", self.lm.head(h_hat), ahead=i + 1, drift=drift(h_hat, nf.shift(h, i)))
+            view.guess(f"rollout, fed {i} true", self.lm.head(h_hat), ahead=i + 1, drift=drift(h_hat, nf.shift(h, i)))
 
         weights, _ = self.swa.attend(h)  # (1, T, k, heads, 1)
         view.attention("window", weights.mean(dim=(3, 4)))

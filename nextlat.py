@@ -207,7 +207,7 @@ class NextLat(nf.Objective):
             h_hat = self.dynamics(h_hat, self.lm.embed(batch.ahead(i)))
             true = nf.shift(h, i)  # h_{t+i}
             drift = (h_hat - true).norm(dim=-1) / true.norm(dim=-1)  # 0 is exact; 1 is as far off as h is long, (1, T)
-            view.guess(f"rollout step {i}", self.lm.head(h_hat), ahead=i + 1, drift=drift)
+            view.guess(f"rollout, fed {i} true", self.lm.head(h_hat), ahead=i + 1, drift=drift)
 
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
         """Logs how many directions the states use (effective rank), and their spread, which is near 0 on collapse."""

@@ -234,6 +234,11 @@ class BlockDrafter(nf.Objective):
         total = sum(self(batch)[0].item() * len(batch) for batch in batches)
         return {"val_draft": total / sum(len(batch) for batch in batches)}
 
+    def inspect(self, batch: nf.Batch, view: nf.View) -> None:
+        """For `inspect`: the block that is drafted at each position, once the true next token is known."""
+        for j, slot in enumerate(self.draft(self.lm.states(batch.inputs), batch.ahead), start=1):
+            view.guess(f"slot {j}", self.lm.head(slot), ahead=j + 1)
+
 
 if __name__ == "__main__":
     nf.main(BlockDrafter)

@@ -89,6 +89,11 @@ class TOP(nf.Objective):
             optimizer.zero_grad()
             run.finish(step, norm)  # logs, validates and saves, whichever is due
 
+    def inspect(self, batch: nf.Batch, view: nf.View) -> None:
+        """For `inspect`: the tokens that the extra head ranks first, against those that do come within the window."""
+        h = self.lm.states(batch.inputs)["h"]  # (1, T, D)
+        view.bag("soonest", self.top_head(h).softmax(-1), first=1, last=self.cfg.window)
+
 
 if __name__ == "__main__":
     nf.main(TOP)

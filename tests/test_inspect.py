@@ -74,7 +74,7 @@ def test_the_rollout_and_its_drift(script, text):
     for i in range(1, 5):
         h_hat, cell = (
             model.dynamics(h_hat, model.lm.embed.weight[ord(TEXT[5 + i])]),
-            panel(found, f"rollout step {i}")[5],
+            panel(found, f"rollout, fed {i}")[5],
         )
         holds(cell, model.lm.head(h_hat), TEXT[6 + i])
         assert cell.figures["drift"] == pytest.approx(math.dist(h_hat, h[5 + i]) / math.hypot(*h[5 + i]), rel=1e-3)
@@ -248,7 +248,7 @@ def test_the_page_in_a_browser(browser, text, tmp_path):
     for key, position in [("ArrowRight", 10), ("End", len(hilp.tokens) - 1), ("Home", 0), ("ArrowLeft", 0)]:
         page.keyboard.press(key)
         assert showing() == position
-    page.locator("section:visible article", has_text="rollout step 2").hover()
+    page.locator("section:visible article", has_text="rollout, fed 2").hover()
     assert page.locator("#text .about").all_text_contents() == ["c"]
     for width in (400, 1280, 1920):
         page.set_viewport_size({"width": width, "height": 720})

@@ -1,4 +1,4 @@
-"""Lesson 1's solutions. In the notebook, `%load solutions/lesson1.py` brings them in."""
+"""Lesson 1's solutions."""
 
 import math
 

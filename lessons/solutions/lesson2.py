@@ -1,4 +1,4 @@
-"""Lesson 2's solutions. In the notebook, `%load solutions/lesson2.py` brings them in."""
+"""Lesson 2's solutions."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Lesson 3's solutions. In the notebook, `%load solutions/lesson3.py` brings them in."""
+"""Lesson 3's solutions."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Lesson 4's solutions. In the notebook, `%load solutions/lesson4.py` brings them in."""
+"""Lesson 4's solutions."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,7 +8,7 @@ def bag_loss(z: Tensor, upcoming: list[int]) -> Tensor:
     return F.softplus(z).sum() - z[list(set(upcoming))].sum()
 
 
-def spread(c_hat: Tensor, k: int) -> Tensor:
+def hand_over(c_hat: Tensor, k: int) -> Tensor:
     B, M, D = c_hat.shape
     result = c_hat.new_zeros(B, M * k, D)
     for t in range(k - 1, M * k):  # chunk 0 is complete at its own last position, k - 1

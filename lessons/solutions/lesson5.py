@@ -1,4 +1,4 @@
-"""Lesson 5's solutions. In the notebook, `%load solutions/lesson5.py` brings them in."""
+"""Lesson 5's solutions."""
 
 import numpy as np
 

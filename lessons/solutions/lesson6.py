@@ -1,4 +1,4 @@
-"""Lesson 6's solutions. In the notebook, `%load solutions/lesson6.py` brings them in."""
+"""Lesson 6's solutions."""
 
 import statistics
 

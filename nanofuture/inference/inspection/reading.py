@@ -66,7 +66,7 @@ def inspect(model: Objective, text: str | None = None, head: str = "ntp") -> Ins
 
         nodes = "".join(graph.arms) if graph else ""
         view = View(batch, tokenizer, lambda: _other_text(model, corpus, batch), nodes)
-        view.guess("next token", lm(batch.inputs), ahead=1)
+        view.guess("next token" if head == "ntp" else f"next token, {head}", lm(batch.inputs), ahead=1)
         model.inspect(batch, view)
     tokens = [Token(i, spell(tokenizer, [i]), piece) for i, piece in zip(ids, completed(tokenizer, ids))]
     return Inspection(type(model).__name__, tokens, prompt - 1, view.panels, graph)

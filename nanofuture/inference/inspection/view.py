@@ -130,7 +130,7 @@ class View:
                 item.right = item.text == code
         self.panels.append(Panel("next token's chunk", "", chunks))
         self.panels.append(Panel("its codes", "predicted", codes, brief=true.size(-1)))
-        self.panels.append(Panel("held-out chunks", "share of codes in common", similar, brief=3))
+        self.panels.append(Panel("held-out chunks like it", "true codes in common", similar, brief=3))
 
     def _alike(self, codes: Tensor, others: Tensor, size: int) -> list[list[Item]]:
         """For each chunk's codes, (M, S), the differently spelled chunks of `other_text` that share most of them."""
