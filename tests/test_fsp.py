@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from loops import check_terms, every_chunk, expectation, is_target, rms, token_loss
-from methods import EOT, build, same, train, uneven_batch
+from methods import EOT, build, refusal, same, train, uneven_batch
 
 import nanofuture as nf
 from fsp import FSP, ReverseLM
@@ -103,6 +103,7 @@ def test_the_teacher_is_frozen_reusable_and_not_needed_to_sample(text, tmp_path,
     with pytest.raises(nf.UserError, match="--width 16, but this run has 32"):
         train(FSP, text, tmp_path / "c", summary="revlm", teacher=str(tmp_path / "a/teacher"), width=32)
 
+    assert f"one stage of {tmp_path / 'a'}; open that" in refusal(FSP, "inspect", tmp_path / "a/teacher")
     shutil.rmtree(tmp_path / "a/teacher")
     nf.main(FSP, ["sample", str(tmp_path / "a"), "--prompt", "def"])
     assert capsys.readouterr().out.startswith("def")

@@ -84,7 +84,8 @@ class RunFolder:
         if version > FORMAT:
             raise UserError(f"{self.folder} is in run format {version}; upgrade nanofuture to open it")
         if cls and objective != cls.__name__:
-            if RunFolder(self.folder.parent).config.exists():
+            above = RunFolder(self.folder.parent)
+            if above.config.exists() and above.describe()["script"] == script:
                 raise UserError(f"{self.folder} holds a {objective}, as one stage of {self.folder.parent}; open that")
             raise UserError(f"{self.folder} was trained with {objective}, not {cls.__name__}; open it with {script}")
         return info | {"flags": BEFORE_THE_FLAG | info["flags"]}
