@@ -15,7 +15,7 @@ from nanofuture.lab.report import PALETTE
 from nanofuture.runtime.folder import RunFolder
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
+sys.path[:0] = [os.getcwd(), str(ROOT)]  # a lesson's own mine.py comes before one that is beside the scripts
 
 SEED = int(os.environ.get("LESSON_SEED", "0"))
 QUICK = "LESSON_QUICK" in os.environ  # as in the tests: every line runs, but no model has time to learn

@@ -63,7 +63,7 @@ def _card(panel: Panel, cell: Cell, graph: Graph | None) -> str:
     elif cell.items:
         parts.append(f"<small>{escape(panel.heading)}</small><ol>{''.join(map(_item, cell.items))}</ol>")
     for name, value in cell.figures.items():
-        parts.append(f"<p><small>{escape(name)}</small> {value:.2f}{' bits' if name == 'surprise' else ''}</p>")
+        parts.append(f"<p><small>{escape(name)}</small> {value:.2f}</p>")
     if len(parts) == 1:
         parts.append("<p><small>nothing at this position</small></p>")
     return f'<article data-about="{" ".join(map(str, cell.about))}">{"".join(parts)}</article>'
