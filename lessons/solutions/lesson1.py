@@ -22,7 +22,10 @@ def shortcut_loss(arms: int, nodes: int) -> float:
 
 
 def answer(model: nf.Objective, question: str) -> str:
-    """A model that has learned the shortcut follows the wrong arm to its end, and never reaches the goal."""
+    """Even a wrong path ends at the goal, by an edge that does not exist.
+
+    The trained model follows an edge to node 3, but copies node 4 from the question: a second shortcut.
+    """
     tokens = [ord(character) for character in question]
     for _ in range(4):
         logits = model.lm(torch.tensor([tokens]))  # (1, T, vocabulary)
