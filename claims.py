@@ -98,6 +98,10 @@ CLAIMS = {
         sooner("FSP-RevLM", 8, "sooner throughout"),
     ],
     "text": lower_loss("NCP has a lower loss than NTP", "0.091 nats lower", "NCP", "NTP"),
+    "little-text": [
+        Claim(f"{row} has a lower loss than NTP, on little text", "none: our own question", BPB, row, "<", "NTP")
+        for row in list(SIX)[1:]
+    ],
     "rollout": [
         *on_both("HiLP's long rollouts err less than NextLat's", "lower curves, in figure 3",
                  "8-step rollout, nats", "HiLP", "<", "NextLat"),
@@ -143,7 +147,7 @@ BY_BENCHMARK = [
 EXPERIMENTS = {
     "star": Experiment(
         "NTP stays at chance on path-star; FSP-BoW and NextLat solve it",
-        "85 min",
+        "70 min",
         rows=ON_STAR,
         settings={"G(2,4)": "--data star-2-4"},
         columns=SOLVED,
@@ -155,6 +159,16 @@ EXPERIMENTS = {
             "rows": SIX,
             "settings": {f"G({d},{n})": f"--data star-{d}-{n}" for d, n in [(2, 6), (2, 8), (5, 5)]},
         },
+    ),
+    "star-map": Experiment(
+        "Which objective solves which graph, on one budget",
+        "70 min, or 50 after star",
+        rows=ON_STAR,
+        settings={f"G({d},{n})": f"--data star-{d}-{n}" for d, n in [(3, 3), (2, 4), (2, 5)]},
+        columns=SOLVED,
+        plot=["accuracy"],
+        seeds=range(100, 103),
+        scaled={"flags": STAR_PAPERS},
     ),
     "star-labels": Experiment(
         "NTP stays at chance on G(3,3), however many labels its nodes have",
@@ -222,6 +236,17 @@ EXPERIMENTS = {
         grid=RATES,
         claims=CLAIMS["text"],
         untestable=BY_BENCHMARK,
+    ),
+    "little-text": Experiment(
+        "On many epochs of little text, looking ahead beats an NTP whose weight decay and steps are tuned too",
+        "60 min",
+        rows=SIX,
+        settings={"little text": "--data {little} --val-data {rest}"},
+        columns=BITS,
+        plot=["bits per byte"],
+        flags=NARROW,
+        grid=["weight-decay=0.5,1.5,4.5", "steps=300,600,1200"],
+        claims=CLAIMS["little-text"],
     ),
     "rollout": Experiment(
         "HiLP's long rollouts err less than NextLat's; accepted tokens rank HiLP, NextLat, MTP",

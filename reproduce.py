@@ -103,24 +103,41 @@ def flops_of(*words: str) -> float:
 
 
 def corpora(experiment: Experiment, args: argparse.Namespace) -> dict[str, str]:
-    """What {code} and {prose} stand for, where the experiment uses them."""
+    """What {code}, {prose}, {little} and {rest} stand for, where the experiment uses them."""
     used, names = str([experiment.rows, experiment.settings]), {}
     for name in ("code", "prose"):
         if f"{{{name}}}" in used and hasattr(args, name):
             given = getattr(args, name)
             nf.Config.require(given or args.size not in GPU_SIZES, f"--size {args.size} needs a large --{name} corpus")
             names[f"{{{name}}}"] = given or ("stdlib" if name == "code" else language_reference(args.out))
+    if "{little}" in used and hasattr(args, "prose"):
+        names["{little}"], names["{rest}"] = little_and_rest(args.out)
     for data in names.values():
         fingerprint(data)  # bad data is refused before anything trains
     return names
 
 
-def language_reference(folder: Path) -> str:
+def reference_paragraphs() -> list[str]:
     """The only prose that every Python carries: its reference's paragraphs, each once, less the indented examples."""
-    paragraphs = (p for text in topics.values() for p in text.split("\n\n") if p[:1].isalpha())
-    folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / "reference.txt", lambda file: file.write("\n\n".join(dict.fromkeys(paragraphs)).encode()))
-    return str(folder / "reference.txt")
+    paragraphs = (p.rstrip() for text in topics.values() for p in text.split("\n\n") if p[:1].isalpha())
+    return list(dict.fromkeys(paragraphs))
+
+
+def saved(paragraphs: list[str], path: Path) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, lambda file: file.write("\n\n".join(paragraphs).encode()))
+    return str(path)
+
+
+def language_reference(folder: Path) -> str:
+    return saved(reference_paragraphs(), folder / "reference.txt")
+
+
+def little_and_rest(folder: Path) -> tuple[str, str]:
+    """Every fourth paragraph of the reference, to train on, and the others, to validate on."""
+    paragraphs = reference_paragraphs()
+    rest = [paragraph for i, paragraph in enumerate(paragraphs) if i % 4]
+    return saved(paragraphs[::4], folder / "little.txt"), saved(rest, folder / "rest.txt")
 
 
 def reproduce(args: argparse.Namespace, typed: list[str]) -> None:

@@ -7,6 +7,7 @@ import json
 import math
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 from methods import OBJECTIVES, SHAPE, argv, train
@@ -66,6 +67,13 @@ def test_an_experiment_runs_and_then_skips_what_is_finished(text, tmp_path, caps
     saved = [run.checkpoint.stat().st_mtime_ns for run in runs]
     reproduce.main([*words, *MINUTE])
     assert capsys.readouterr().out == table and saved == [run.checkpoint.stat().st_mtime_ns for run in runs]
+
+
+def test_little_text_is_little_and_shares_no_paragraph_with_its_validation(text, tmp_path):
+    cfg = config(grid("little-text", text, tmp_path)["little text", "NTP"][0])[1]
+    little, rest = (Path(path).read_text(encoding="utf-8") for path in (cfg.data, cfg.val_data))
+    assert cfg.steps * cfg.batch_size * cfg.seq_len > 8 * len(little) and len(rest) > 2 * len(little)
+    assert set(little.split("\n\n")).isdisjoint(rest.split("\n\n"))
 
 
 def test_a_run_is_reused_only_if_nothing_that_decides_it_changed(text, tmp_path):
