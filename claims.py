@@ -147,7 +147,7 @@ BY_BENCHMARK = [
 EXPERIMENTS = {
     "star": Experiment(
         "NTP stays at chance on path-star; FSP-BoW and NextLat solve it",
-        "70 min",
+        "80 min",
         rows=ON_STAR,
         settings={"G(2,4)": "--data star-2-4"},
         columns=SOLVED,
