@@ -162,7 +162,7 @@ EXPERIMENTS = {
     ),
     "star-map": Experiment(
         "Which objective solves which graph, on one budget",
-        "70 min, or 50 after star",
+        "75 min, or 50 after star",
         rows=ON_STAR,
         settings={f"G({d},{n})": f"--data star-{d}-{n}" for d, n in [(3, 3), (2, 4), (2, 5)]},
         columns=SOLVED,
@@ -172,7 +172,7 @@ EXPERIMENTS = {
     ),
     "star-labels": Experiment(
         "NTP stays at chance on G(3,3), however many labels its nodes have",
-        "20 min",
+        "17 min",
         rows={"NTP": "ntp"},
         settings={f"{n} labels": f"--data star-3-3-{n}" for n in (8, 30)},
         columns=SOLVED,
