@@ -162,7 +162,7 @@ EXPERIMENTS = {
     ),
     "star-map": Experiment(
         "Which objective solves which graph, on one budget",
-        "75 min, or 50 after star",
+        "70 min, or 45 after star",
         rows=ON_STAR,
         settings={f"G({d},{n})": f"--data star-{d}-{n}" for d, n in [(3, 3), (2, 4), (2, 5)]},
         columns=SOLVED,
