@@ -97,7 +97,10 @@ CLAIMS = {
         sooner("FSP-RevLM", 2, "sooner throughout"),
         sooner("FSP-RevLM", 8, "sooner throughout"),
     ],
-    "text": lower_loss("NCP has a lower loss than NTP", "0.091 nats lower", "NCP", "NTP"),
+    "text": [
+        *lower_loss("NCP has a lower loss than NTP", "0.091 nats lower", "NCP", "NTP"),
+        *lower_loss("NextLat costs less loss than one MTP head", "perplexity 10.83 to 10.90", "NextLat", "MTP-2"),
+    ],
     "little-text": [
         Claim(f"{row} has a lower loss than NTP, on little text", "none: our own question", BPB, row, "<", "NTP")
         for row in list(SIX)[1:]
@@ -109,6 +112,12 @@ CLAIMS = {
                  ACCEPTED, "HiLP", ">", "NextLat"),
         *on_both("HiLP has more tokens accepted than MTP", "3.41 to 2.57 on code, 2.59 to 2.11 on web text",
                  ACCEPTED, "HiLP", ">", "MTP"),
+        *on_both("HiLP's drafts match more than NextLat's", "0.592 to 0.580 on code, 0.491 to 0.483 on web text",
+                 "match, fed its drafts", "HiLP", ">", "NextLat"),
+        *on_both("HiLP's drafts match more than MTP's", "0.592 to 0.545 on code, 0.491 to 0.162 on web text",
+                 "match, fed its drafts", "HiLP", ">", "MTP"),
+        *on_both("NextLat has more tokens accepted than MTP", "3.26 to 2.57 on code, 2.57 to 2.11 on web text",
+                 ACCEPTED, "NextLat", ">", "MTP"),
     ],
     "combine": [
         Claim("HiLP's glu_cross has a lower loss than concat", "3.942 to 4.113", BPB, "glu_cross", "<", "concat"),
@@ -215,6 +224,7 @@ EXPERIMENTS = {
         rows={
             "NTP": "ntp",
             "MTP": "mtp",
+            "MTP-2": "mtp --future-tokens 2",  # one extra head: the baseline of NextLat's paper and of FSP's
             "MTP-Skip": "mtp --variant skip",
             "DeepSeek-MTP": "mtp --variant deepseek --future-tokens 2",
             "NextLat": "nextlat",
@@ -256,8 +266,8 @@ EXPERIMENTS = {
         columns={
             "accepted, greedy": score("accepted_per_step", ".2f"),
             "accepted, sampled": score("accepted_per_step_sampled", ".2f"),
-            "average match": score("avg_match", ".3f"),
-            "on its own drafts": score("own_avg_match", ".3f"),
+            "match, fed true tokens": score("avg_match", ".3f"),
+            "match, fed its drafts": score("own_avg_match", ".3f"),
             "8-step rollout, nats": (
                 ".3f",
                 lambda run, _: dict(enumerate(run.scores().get("rollout_ce", []), 1)).get(8, math.nan),
