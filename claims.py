@@ -246,6 +246,7 @@ EXPERIMENTS = {
         grid=RATES,
         claims=CLAIMS["text"],
         untestable=BY_BENCHMARK,
+        ranked_by=BPB,
     ),
     "little-text": Experiment(
         "On many epochs of little text, looking ahead beats an NTP whose weight decay and steps are tuned too",

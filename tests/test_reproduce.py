@@ -15,7 +15,7 @@ from methods import OBJECTIVES, SHAPE, argv, train
 import nanofuture as nf
 import reproduce
 from nanofuture.lab import publishing
-from nanofuture.lab.experiment import Trial, folder_name, summary
+from nanofuture.lab.experiment import Trial, folder_name, summary, tabulate, verdicts
 from nanofuture.runtime.folder import RunFolder
 
 MINUTE = argv(**SHAPE, steps=4, lr=1e-2, batch_size=2, eval_tokens=64, log_every=1, device="cpu")
@@ -103,6 +103,28 @@ def test_figures_by_hand(tmp_path):
         trial.run.append({"step": step, "accuracy": accuracy})
     assert trial.reaches("accuracy", 0.5) == pytest.approx(17.5) and math.isnan(trial.reaches("accuracy", 0.7))
     assert summary([1, 2, 3], "+.1f") == "+2.0 ± 1.0" and summary([math.nan, 4], ".0f") == "4 (1 of 2)"
+
+
+def test_each_row_is_judged_against_the_first_of_its_own_setting():
+    bits = {
+        ("code, equal tokens", "NTP"): [3.0, 3.1, 3.2, 3.3, 3.4],
+        ("code, equal tokens", "NCP"): [2.0, 2.1, 2.2, 2.3, 2.5],
+        ("code, equal FLOPs", "NTP"): [1.0, 1.1, 1.2, 1.3, 1.4],
+        ("code, equal FLOPs", "NCP"): [2.0, 2.1, 2.2, 2.3, 2.5],
+    }
+    results = [
+        {"setting": setting, "row": row, "bits per byte": values, "% over the first row": [0.0] * 5, "steps": 7}
+        for (setting, row), values in bits.items()
+    ]
+    lines = tabulate(reproduce.EXPERIMENTS["text"], results).splitlines()[2:]
+    assert [[cell.strip() for cell in line.split("|")[-4:-1]] for line in lines] == [
+        ["7", "-", "-"],
+        ["7", "-0.980 [-1.036, -0.924]", "better"],
+        ["7", "-", "-"],
+        ["7", "+1.020 [+0.964, +1.076]", "worse"],
+    ]
+    (judged,) = verdicts(reproduce.EXPERIMENTS["text"], results)
+    assert judged["measured"] == "bits per byte (code, equal tokens): NCP less NTP"
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ class Experiment:
     seeds: range = range(5)  # those that are reported; no default was chosen on them
     claims: Sequence[Claim] = ()
     untestable: Sequence[tuple[str, str]] = ()  # claims, with the paper's figures, that need a far larger model
+    ranked_by: str | None = None  # a column, lower being better, by which each row is judged against the first
 
 
 def carry_out(experiment: Experiment, grid: Grid, jobs: int) -> list[Row]:
@@ -92,16 +93,24 @@ def judged(claim: Claim, experiment: Experiment, results: list[Row]) -> Row:
     difference = paired_difference(ours, theirs)
     word = verdict(difference, lower_is_better=claim.direction == "<")
     form = "+" + experiment.columns[claim.column][0].lstrip("+")
-    sides = [", ".join(side) if isinstance(side, tuple) else side for side in (claim.row, claim.than)]
-    if not isinstance(sides[1], str):
-        sides[1] = f"{sides[1]:{form[1:]}}"
     return {
         "claim": claim.text,
         "published": claim.published,
-        "measured": f"{claim.column}: {sides[0]} less {sides[1]}",
+        "measured": _measured(claim, form.lstrip("+")),
         "ours": difference.written(form),
         "verdict": {"better": "holds", "worse": "fails"}.get(word, word),
     }
+
+
+def _measured(claim: Claim, form: str) -> str:
+    """The difference in words. A setting that both sides share is named once."""
+    row, than = claim.row, claim.than
+    if isinstance(row, tuple) and isinstance(than, tuple) and row[0] == than[0]:
+        return f"{claim.column} ({row[0]}): {row[1]} less {than[1]}"
+    if isinstance(than, int | float):
+        than = f"{than:{form}}"
+    ours, theirs = (", ".join(side) if isinstance(side, tuple) else side for side in (row, than))
+    return f"{claim.column}: {ours} less {theirs}"
 
 
 def summary(values: list[float], form: str) -> str:
@@ -134,10 +143,23 @@ def remarks(result: Row) -> Row:
     return cells
 
 
+def against_first(experiment: Experiment, result: Row, results: list[Row]) -> Row:
+    """The cells that set a row beside the first of its setting: its steps at equal FLOPs, and its verdict."""
+    cells = {}
+    if experiment.equal_flops:
+        cells["steps"] = str(result["steps"])
+    first = next(other for other in results if other["setting"] == result["setting"])
+    if (column := experiment.ranked_by) and result is not first:
+        difference = paired_difference(result[column], first[column])
+        cells[f"less {first['row']}, with 95% interval"] = difference.written("+" + experiment.columns[column][0])
+        cells["verdict"] = verdict(difference, lower_is_better=True)
+    return cells
+
+
 def tabulate(experiment: Experiment, results: list[Row]) -> str:
     labels = ["setting", "row"] if len({row["setting"] for row in results}) > 1 else ["row"]
     rows = [row | {name: summary(row[name], form) for name, (form, _) in experiment.columns.items()} for row in results]
-    extra = [remarks(result) for result in results]
+    extra = [remarks(result) | against_first(experiment, result, results) for result in results]
     rows = [{name: row[name] for name in [*labels, *experiment.columns]} | cells for row, cells in zip(rows, extra)]
     return table(rows, {name: f"{{{name}}}" for row in rows for name in row})
 
