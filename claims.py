@@ -261,7 +261,7 @@ EXPERIMENTS = {
     ),
     "rollout": Experiment(
         "HiLP's long rollouts err less than NextLat's; accepted tokens rank HiLP, NextLat, MTP",
-        "30 min after text",
+        "11 min after text",
         rows={"NextLat": "nextlat", "HiLP": "hilp", "MTP": "mtp --future-tokens 5"},
         settings={"code": CODE, "prose": PROSE},
         columns={
