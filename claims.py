@@ -220,7 +220,7 @@ EXPERIMENTS = {
     ),
     "text": Experiment(
         "Looking ahead lowers bits per byte on code and prose, at equal tokens and at equal FLOPs",
-        "220 min",
+        "105 min",
         rows={
             "NTP": "ntp",
             "MTP": "mtp",
