@@ -210,11 +210,13 @@ EXPERIMENTS = {
         columns={
             "steps to 75% a component": (".0f", lambda run, _: coherent_at(run)),
             "speed-up": (".2f", lambda run, base: coherent_at(base) / coherent_at(run)),
-            "accuracy": SOLVED["accuracy"],
+            "coherent at the end": SOLVED["accuracy"],
         },
         plot=("step", "coherent samples", lambda run: run.curve("accuracy")),
         flags="--steps 300 --eval-every 10",
-        grid=["lr=5e-3,1e-2,2e-2"],
+        grid=["lr=1e-2,2e-2,4e-2,8e-2"],
+        tuned_by="steps to 75% a component",  # the claims are about speed, and a slow rate often ends highest
+        seeds=range(100, 105),
         claims=CLAIMS["siblings"],
         scaled={"flags": STAR_PAPERS},
     ),

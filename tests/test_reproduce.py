@@ -7,6 +7,7 @@ import json
 import math
 import shutil
 import threading
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import nanofuture as nf
 import reproduce
 from nanofuture.lab import publishing
 from nanofuture.lab.experiment import Trial, folder_name, summary, tabulate, verdicts
+from nanofuture.lab.schedule import Schedule
 from nanofuture.runtime.folder import RunFolder
 
 MINUTE = argv(**SHAPE, steps=4, lr=1e-2, batch_size=2, eval_tokens=64, log_every=1, device="cpu")
@@ -103,6 +105,22 @@ def test_figures_by_hand(tmp_path):
         trial.run.append({"step": step, "accuracy": accuracy})
     assert trial.reaches("accuracy", 0.5) == pytest.approx(17.5) and math.isnan(trial.reaches("accuracy", 0.7))
     assert summary([1, 2, 3], "+.1f") == "+2.0 ± 1.0" and summary([math.nan, 4], ".0f") == "4 (1 of 2)"
+
+
+def test_siblings_are_tuned_for_speed_and_not_for_where_they_end(tmp_path):
+    experiment = replace(reproduce.EXPERIMENTS["siblings"], rows={"NTP": "ntp"}, settings={"2": "--data siblings-2"})
+    schedule = Schedule(experiment, ["--device", "cpu"], tmp_path, 1)
+    curves = {1e-2: [0.1, 0.9], 2e-2: [0.1, 0.2], 4e-2: [0.7, 0.7], 8e-2: [0.1, 0.8]}  # the mark is 0.75 ** 2
+    for flags, (trial,) in schedule.tuning["2", "NTP"]:
+        trial.run.folder.mkdir()
+        info = {"format": 1, "objective": "NTP", "script": "ntp.py", "flags": asdict(trial.cfg)}
+        trial.run.config.write_text(json.dumps(info))
+        for step, accuracy in zip((10, 20), curves[flags["lr"]]):
+            trial.run.append({"step": step, "accuracy": accuracy, "val_loss": 1.0})
+        (trial.run.folder / "finished").touch()
+    assert schedule.tune() == {("2", "NTP"): {"lr": 4e-2}}
+    schedule.experiment = replace(experiment, tuned_by=None)
+    assert schedule.tune() == {("2", "NTP"): {"lr": 1e-2}}
 
 
 def test_each_row_is_judged_against_the_first_of_its_own_setting():

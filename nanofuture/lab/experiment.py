@@ -50,6 +50,7 @@ class Experiment:
     claims: Sequence[Claim] = ()
     untestable: Sequence[tuple[str, str]] = ()  # claims, with the paper's figures, that need a far larger model
     ranked_by: str | None = None  # a column, lower being better, by which each row is judged against the first
+    tuned_by: str | None = None  # a column that tuning makes least; unset: it goes by the last validation
 
 
 def carry_out(experiment: Experiment, grid: Grid, jobs: int) -> list[Row]:

@@ -192,7 +192,16 @@ class Schedule:
         sign = -1 if metric == "accuracy" else 1
         along = [statistics.mean([y for _, y in trial.curve(metric)] or [0.0]) for trial in trials]
         final = statistics.mean(trial.last(metric) for trial in trials)
-        return sum(trial.diverged() for trial in trials), sign * final, sign * statistics.mean(along)
+        diverged = sum(trial.diverged() for trial in trials)
+        return diverged, self._own_figure(trials), sign * final, sign * statistics.mean(along)
+
+    def _own_figure(self, trials: list[Trial]) -> float:
+        """The experiment's `tuned_by` column, if it names one. A run without a value there ranks last."""
+        if self.experiment.tuned_by is None:
+            return 0.0
+        _, column = self.experiment.columns[self.experiment.tuned_by]
+        mean = statistics.fmean(column(trial, trial) for trial in trials)
+        return math.inf if math.isnan(mean) else mean
 
     def tune(self) -> dict[Key, Flags]:
         def report(trial: Trial) -> str:
