@@ -204,7 +204,7 @@ EXPERIMENTS = {
     ),
     "siblings": Experiment(
         "BoW's gain over NTP fades as components are added; RevLM's does not",
-        "16 min",
+        "20 min",
         rows={"NTP": "ntp", "FSP-BoW": "fsp", "FSP-RevLM": "fsp --summary revlm", "BoW, plain sum": "fsp --plain-sum"},
         settings={f"{K} components": f"--data siblings-{K}" for K in (2, 4, 8)},
         columns={
