@@ -315,7 +315,7 @@ EXPERIMENTS = {
     ),
     "adapt": Experiment(
         "From prose to code, training only the codebooks forgets less, and runs faster, than LoRA or full tuning",
-        "15 min",
+        "10 min",
         rows={"before": f"ncp {PROSE}"}
         | {
             label: f"ncp {CODE} --init-from {{baseline}} --adapt {label.lower()} --steps {{half}}"
