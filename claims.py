@@ -210,7 +210,7 @@ EXPERIMENTS = {
         columns={
             "steps to 75% a component": (".0f", lambda run, _: coherent_at(run)),
             "speed-up": (".2f", lambda run, base: coherent_at(base) / coherent_at(run)),
-            "coherent at the end": SOLVED["accuracy"],
+            "accuracy": SOLVED["accuracy"],
         },
         plot=("step", "coherent samples", lambda run: run.curve("accuracy")),
         flags="--steps 300 --eval-every 10",
@@ -269,7 +269,7 @@ EXPERIMENTS = {
         columns={
             "accepted, greedy": score("accepted_per_step", ".2f"),
             "accepted, sampled": score("accepted_per_step_sampled", ".2f"),
-            "match, fed true tokens": score("avg_match", ".3f"),
+            "average match": score("avg_match", ".3f"),
             "match, fed its drafts": score("own_avg_match", ".3f"),
             "8-step rollout, nats": (
                 ".3f",
