@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from nanofuture.lab.report import Row
+from nanofuture.lab.trial import cause_in
 from nanofuture.runtime.errors import UserError
 from nanofuture.runtime.folder import RunFolder
 
@@ -25,8 +26,7 @@ def timed(words: list[str], folder: Path) -> tuple[float, str]:
         [sys.executable, *words], cwd=folder, capture_output=True, encoding="utf-8", errors="replace", check=False
     )
     if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2].removeprefix("error: ")
-        raise UserError(f"{words[0]} failed: {cause}")
+        raise UserError(f"{words[0]} failed: {cause_in(done.stderr)}")
     return time.perf_counter() - start, done.stdout
 
 

@@ -29,6 +29,11 @@ from nanofuture.runtime.folder import RunFolder, write_atomically
 from nanofuture.runtime.training import DIVERGED
 
 
+def cause_in(stderr: str) -> str:
+    """Why a script failed: our own errors and Python's tracebacks both end with that line."""
+    return stderr.strip().rpartition("\n")[2].removeprefix("error: ")
+
+
 @dataclass
 class Trial:
     """One command, and the run that it makes."""
@@ -123,8 +128,8 @@ class Trial:
         with subprocess.Popen([sys.executable, *command], env=env, **pipes) as self.process:
             printed, complaint = self.process.communicate()
         if self.process.returncode:
-            last = complaint.strip().rpartition("\n")[2].removeprefix("error: ")
-            raise UserError(f"{last or f'exit code {self.process.returncode}'} (from: {shlex.join(command)})")
+            cause = cause_in(complaint) or f"exit code {self.process.returncode}"
+            raise UserError(f"{cause} (from: {shlex.join(command)})")
         return printed
 
 
