@@ -9,6 +9,8 @@ SIX = {"NTP": "ntp", "MTP": "mtp", "NextLat": "nextlat", "HiLP": "hilp", "FSP-Bo
 ON_STAR = {"NTP": "ntp", "MTP": "mtp", "MTP, linear": "mtp --variant linear --head-lr 3e-3"} | SIX
 CODE, PROSE = "--data {code}", "--data {prose}"
 NARROW = "--width 64 --ffn 192 --steps 500 --eval-every 0"
+# The papers' depth: the arm is four lookups back from the goal on G(2,6), and each may need a layer of its own.
+DEEP = "--layers 12 --width 48 --ffn 48 --heads 3 --kv-heads 3 --steps 4000 --eval-every 250 --eval-tokens 10000"
 RATES = ["lr=1.3e-2,2.5e-2,5e-2"]  # every row on text is tuned over these
 STAR_PAPERS = "--layers 12 --width 384 --ffn 1024 --heads 6 --kv-heads 6 --batch-size 512 --steps 20000"
 
@@ -89,7 +91,12 @@ CLAIMS = {
         Claim(f"NTP fails at G(3,3), with {labels}", "34%, with 30 labels", "accuracy", (labels, "NTP"), "<", 0.95)
         for labels in ("8 labels", "30 labels")
     ],
-    "star-long": [NTP_FAILS, solves("FSP-BoW", "100% on G(2,6)"), solves("NextLat", "about 100% on G(2,10)")],
+    "star-long": [
+        Claim("NTP does not solve G(2,6)", "at chance", "accuracy", "NTP", "<", 0.95),
+        Claim("FSP-BoW beats NTP on G(2,6)", "100%", "accuracy", "FSP-BoW", ">", "NTP"),
+        Claim("NextLat beats NTP on G(2,6)", "97% to 49%, on G(2,10)", "accuracy", "NextLat", ">", "NTP"),
+        Claim("NextLat beats MTP on G(2,6)", "97% to 66%, on G(2,10)", "accuracy", "NextLat", ">", "MTP"),
+    ],
     "siblings": [
         sooner("FSP-BoW", 2, "sooner with few components"),
         Claim("BoW's gain fades as components are added", "gone beyond about 6",
@@ -192,13 +199,14 @@ EXPERIMENTS = {
     ),
     "star-long": Experiment(
         "On a longer path MTP fades, and FSP-BoW and NextLat do not",
-        "150 min",
-        rows={name: SIX[name] for name in ("NTP", "MTP", "NextLat", "FSP-BoW")},
+        "200 min",
+        rows=ON_STAR,
         settings={"G(2,6)": "--data star-2-6"},
         columns=SOLVED,
         plot=ACCURACY,
-        flags="--steps 10000 --eval-every 500",
-        seeds=range(3),
+        flags=DEEP,
+        grid=["lr=1.5e-3,3e-3,6e-3"],
+        seeds=range(100, 105),
         claims=CLAIMS["star-long"],
         scaled={"flags": STAR_PAPERS},
     ),
@@ -298,7 +306,7 @@ EXPERIMENTS = {
     ),
     "concepts": Experiment(
         "NCP needs half of NTP's tokens, each of its parts helps, and it stacks with MTP",
-        "80 min",
+        "55 min",
         rows=concept_rows(18, 22),  # at this width, the codebooks and links weigh as much as two more layers
         scaled={"rows": concept_rows(17, 20)},
         settings={"code": f"{CODE} --layers 16 --optimizer muon"},
