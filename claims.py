@@ -260,7 +260,7 @@ EXPERIMENTS = {
     ),
     "little-text": Experiment(
         "On many epochs of little text, looking ahead beats an NTP whose weight decay and steps are tuned too",
-        "60 min",
+        "45 min",
         rows=SIX,
         settings={"little text": "--data {little} --val-data {rest}"},
         columns=BITS,
