@@ -198,8 +198,8 @@ EXPERIMENTS = {
         claims=CLAIMS["star-labels"],
     ),
     "star-long": Experiment(
-        "On a longer path MTP fades, and FSP-BoW and NextLat do not",
-        "200 min",
+        "On the longer G(2,6), FSP-BoW and NextLat beat NTP, and NextLat beats MTP",
+        "150 min with --compile",
         rows=ON_STAR,
         settings={"G(2,6)": "--data star-2-6"},
         columns=SOLVED,
