@@ -81,12 +81,15 @@ def sooner(row: str, K: int, published: str) -> Claim:
     return Claim(text, published, "steps to 75% a component", (setting, row), "<", (setting, "NTP"))
 
 
-NTP_FAILS = Claim("NTP does not solve path-star", "at chance on G(5,5)", "accuracy", "NTP", "<", 0.95)
 NCP = "+ NCP loss = NCP"
 
 # fmt: off
 CLAIMS = {
-    "star": [NTP_FAILS, solves("FSP-BoW", "100% on G(2,6) and G(2,8)"), solves("NextLat", "about 100% on G(5,5)")],
+    "star": [
+        Claim("NTP does not solve path-star", "at chance on G(5,5)", "accuracy", "NTP", "<", 0.95),
+        solves("FSP-BoW", "100% on G(2,6) and G(2,8)"),
+        solves("NextLat", "about 100% on G(5,5)"),
+    ],
     "star-labels": [
         Claim(f"NTP fails at G(3,3), with {labels}", "34%, with 30 labels", "accuracy", (labels, "NTP"), "<", 0.95)
         for labels in ("8 labels", "30 labels")
