@@ -3,7 +3,7 @@
     python bench.py                      train, a short memory, and decode
     python bench.py train                each objective's training step: HiLP's table 5
     python bench.py memory               MTP's per-head backward, then `loss`
-    python bench.py loss                 our two vocabulary losses beside PyTorch's
+    python bench.py loss                 our vocabulary loss beside PyTorch's
     python bench.py decode [RUN...]      plain and speculative decoding of trained runs
     python bench.py estimate             FLOPs and peak memory from fake tensors, at any size
     python bench.py race --against DIR   time to a loss, beside a checkout of another commit or of nanoGPT
@@ -13,11 +13,9 @@ Training flags, such as --size 124m, --seq-len, --dtype and --compile, apply to 
 
 import argparse
 import contextlib
-import importlib
 import json
 import platform
 import runpy
-import shlex
 import statistics
 import sys
 from collections.abc import Callable
@@ -31,25 +29,25 @@ import torch.nn.functional as F
 from tqdm import tqdm
 
 import nanofuture as nf
-from nanofuture.corpora.opening import corpus_of, open_corpus
-from nanofuture.fast.compiling import check_compiler, uncompiled
-from nanofuture.inference.decode import can_draft
-from nanofuture.inference.evaluate import evaluating, held_out_prompts
-from nanofuture.lab import measure, meter
+from nanofuture.base.errors import Parser, one_line_errors
+from nanofuture.base.flags import as_words
+from nanofuture.config import GPU_SIZES
+from nanofuture.data.opening import open_corpus
+from nanofuture.fast.compiling import autocast, uncompiled
+from nanofuture.infer.decode import can_draft
+from nanofuture.infer.evaluate import evaluating, held_out_prompts
+from nanofuture.lab import measure
 from nanofuture.lab.race import run_nanogpt, run_script
 from nanofuture.lab.report import Row, figure, style, table
-from nanofuture.runtime.config import GPU_SIZES
-from nanofuture.runtime.device import machine_flags, pick_device, place
-from nanofuture.runtime.errors import Parser, one_line_errors
-from nanofuture.runtime.flags import as_words
-from nanofuture.runtime.folder import RunFolder
-from nanofuture.runtime.loop import autocast
-from nanofuture.runtime.memory import choose, fitted, peak_bytes
-from nanofuture.runtime.scripts import main_class, shipped, typed_flags
-from nanofuture.runtime.slips import build
+from nanofuture.train import meter
+from nanofuture.train.device import check_compiler, machine_flags, pick_device, place
+from nanofuture.train.folder import RunFolder
+from nanofuture.train.memory import choose, fitted, needed
+from nanofuture.train.mistakes import build
+from nanofuture.train.scripts import Script, flag_parser
+from nanofuture.train.settings import corpus_of
 
 HERE = Path(__file__).parent
-sys.path[:0] = [str(HERE), str(HERE / "examples")]  # the method files, in an installed copy too
 METHODS = ["ntp", "mtp", "nextlat", "hilp", "fsp", "ncp"]
 REAL_VOCABULARY = 100_352
 SHAKESPEARE = (  # a small model, tuned to reach the loss of nanoGPT's CPU recipe soonest
@@ -67,7 +65,7 @@ class Peer(nf.Objective):
         super().__init__(cfg)
         self.is_qwen = name == "qwen3"
         if self.is_qwen:
-            from nanofuture.inference.export import qwen_like
+            from nanofuture.infer.export import qwen_like
 
             self.lm = qwen_like(cfg)
         else:
@@ -83,16 +81,6 @@ class Peer(nf.Objective):
         return self.lm(x, batch.ahead(1).contiguous())[1], {}
 
 
-def parsed(spec: str) -> tuple[type[nf.Objective], Flags]:
-    """The class and flags that a row such as "mtp --future-tokens 5" means."""
-    name, *words = shlex.split(spec) or [""]
-    found = main_class(shipped().get(name))
-    if not found:
-        raise nf.UserError(f"there is no method file {HERE / f'{name}.py'}; try {', '.join(METHODS)}")
-    cls = getattr(importlib.import_module(name), found)
-    return cls, typed_flags(cls, words)
-
-
 def is_peer(spec: str) -> bool:
     return spec == "qwen3" or spec.endswith("model.py")
 
@@ -100,8 +88,8 @@ def is_peer(spec: str) -> bool:
 def configured(spec: str, flags: Flags) -> tuple[Any, nf.Config]:
     if is_peer(spec):
         return partial(Peer, name=spec), nf.Config.sized(**flags)
-    cls, own = parsed(spec)
-    return cls, cls.config_class().sized(**flags | own)
+    script = Script.of(spec)
+    return script.objective, script.objective.config_class().sized(**flags | script.flags(script.words))
 
 
 def script_of(source: str) -> str:
@@ -118,7 +106,10 @@ def repeated(once: Callable[[], dict[str, float]], seconds: float) -> list[dict[
 
 def typed_in(spec: str, flags: Flags) -> list[str]:
     """The flags that were typed, for all rows or for this one."""
-    return [*flags, *(() if is_peer(spec) else parsed(spec)[1])]
+    if is_peer(spec):
+        return [*flags]
+    script = Script.of(spec)
+    return [*flags, *script.flags(script.words)]
 
 
 def time_step(spec: str, flags: Flags, ranks: int, seconds: float, fit: bool = False) -> Row:
@@ -157,12 +148,10 @@ def time_loss(kind: str, flags: Flags, seconds: float) -> Row:
         with autocast(model):
             if kind == "ours":
                 loss = head.cross_entropy(h, targets, valid)
-            elif kind == "ours, any function":
-                loss = head.loss(partial(F.cross_entropy, reduction="none"), h, valid, targets)
             elif kind == "plain PyTorch":
                 loss = F.cross_entropy(head(h).flatten(0, 1), targets.flatten())
             else:
-                rows = head.rows_at_once() if kind.endswith("our chunks") else None
+                rows = head.chunker.rows_at_once(device) if kind.endswith("our chunks") else None
                 chunked = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=rows)
                 loss = F.linear_cross_entropy(h.flatten(0, 1), head.weight, targets.flatten(), options=chunked)
         loss.backward()
@@ -186,7 +175,7 @@ def time_decoding(source: str, flags: Flags, settings: list[tuple[float, Any, fl
         cls, cfg = configured(source, flags | {"compile": False})
         model, corpus = cls(cfg), open_corpus("stdlib")
     else:
-        model = nf.load(parsed(script_of(source))[0], source)
+        model = nf.load(Script.of(script_of(source)).objective, source)
         corpus = corpus_of(model.cfg)
     model.to(device := pick_device(flags["device"])).cfg.dtype = flags["dtype"]
     settings = [s for s in settings if not s[1] or can_draft(model)]
@@ -288,7 +277,7 @@ def memory(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
 
 def loss(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
     theirs = ["linear_cross_entropy", "linear_cross_entropy, in our chunks"]
-    kinds = ["plain PyTorch", *theirs * hasattr(torch.nn, "LinearCrossEntropyOptions"), "ours, any function", "ours"]
+    kinds = ["plain PyTorch", *theirs * hasattr(torch.nn, "LinearCrossEntropyOptions"), "ours"]
     flags = {"vocab_size": REAL_VOCABULARY} | args.flags
     rows = interleaved([({"loss": kind}, partial(time_loss, kind, flags)) for kind in kinds], args)
     return rows, {"loss": "{loss}", "MB beyond inputs and weight gradient": "{activation_mb:,.0f}", **STEP}
@@ -348,12 +337,12 @@ def estimate(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
         if args.card:
             fixed = typed_in(spec, args.typed)
             widest = cfg if "micro_batch" in fixed else replace(cfg, micro_batch=cfg.batch_size)
-            cfg, peak = choose(cls, widest, args.card * 1e9, args.ranks, fixed)
+            cfg, found = choose(cls, widest, args.card * 1e9, args.ranks, fixed)
         else:
-            peak = peak_bytes(cls, cfg, args.ranks)
+            found = needed(cls, cfg, args.ranks)
         flops = meter.estimate(cls, replace(cfg, batch_size=1, recompute=False))["flops"]
         chosen = {"micro_batch": min(cfg.micro_batch, cfg.batch_size), "recompute": bool(cfg.recompute)}
-        rows.append({"objective": spec, **chosen, "flops": flops, "peak_gb": peak / 1e9})
+        rows.append({"objective": spec, **chosen, "flops": flops, "peak_gb": found["peak_bytes"] / 1e9})
     return rows, {
         "objective": "{objective}", "micro-batch": "{micro_batch}", "recompute": "{recompute}",
         "FLOPs/token": "{flops:.3g}", "estimated peak GB": "{peak_gb:.1f}",
@@ -388,7 +377,7 @@ def race(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
 def main(argv: list[str] | None = None) -> None:
     suites = {suite.__name__: [suite] for suite in (train, memory, loss, decode, estimate, race)}
     suites["memory"].append(loss)
-    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+    parser = Parser(description=__doc__)
     parser.add_argument("suite", nargs="?", choices=suites)
     parser.add_argument("runs", nargs="*", metavar="RUN", help="for decode")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -402,8 +391,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=3, help="processes started for each row (default: 3)")
     parser.add_argument("--seconds", type=float, default=1, help="timed in each process, or one step (default: 1)")
     parser.add_argument("--figures", type=Path, default=Path("runs/bench"), help="their folder (default: runs/bench)")
-    training = Parser(allow_abbrev=False, add_help=False)
-    nf.Config.add_flags(training)
+    training = flag_parser(nf.Config, add_help=False)
     with one_line_errors():
         typed, rest = training.parse_known_args(argv)
         args = parser.parse_args(rest)

@@ -3,7 +3,8 @@
 import math
 from typing import Literal
 
-from nanofuture.lab.experiment import Claim, Column, Experiment, Trial
+from nanofuture.lab.experiment import Claim, Column, Experiment
+from nanofuture.lab.trial import Trial
 
 SIX = {"NTP": "ntp", "MTP": "mtp", "NextLat": "nextlat", "HiLP": "hilp", "FSP-BoW": "fsp", "NCP": "ncp"}
 ON_STAR = {"NTP": "ntp", "MTP": "mtp", "MTP, linear": "mtp --variant linear --head-lr 3e-3"} | SIX

@@ -5,13 +5,12 @@ python data.py reviews.csv --field review --val held-out.csv --out data/reviews
 python data.py fineweb-edu --out data/fineweb --tokenizer cl100k_base --max-tokens 10e9
 """
 
-import argparse
 import itertools
 import json
 import math
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -22,15 +21,14 @@ from threading import Event
 import numpy as np
 from tqdm import tqdm
 
-from nanofuture.corpora import named
-from nanofuture.corpora.files import assign, report
-from nanofuture.corpora.shards import FORMAT, UNFINISHED, ShardWriter
-from nanofuture.corpora.sources import Document, check_encoding, check_fields, read_documents
-from nanofuture.corpora.splits import Piece, split_documents, whole
-from nanofuture.corpora.tokenizer import Tokenizer
-from nanofuture.runtime.errors import Parser, UserError, notice, one_line_errors
-from nanofuture.runtime.folder import write_atomically
-from nanofuture.runtime.lock import is_empty, sole_writer
+from nanofuture.base.errors import Parser, UserError, notice, one_line_errors
+from nanofuture.base.files import is_empty, sole_writer, write_atomically
+from nanofuture.data import named
+from nanofuture.data.files import assign, report
+from nanofuture.data.shards import FORMAT, UNFINISHED, ShardWriter
+from nanofuture.data.sources import Document, check_encoding, check_fields, read_documents
+from nanofuture.data.splits import Piece, split_documents, whole
+from nanofuture.data.tokenizer import Tokenizer
 
 SHAKESPEARE = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 HUB = {  # dataset, files, text field
@@ -49,10 +47,6 @@ def readers(name: str, scratch: Path) -> list[named.Reader]:
     if name == "tinyshakespeare":
         return [partial(named.from_the_web, SHAKESPEARE, scratch / name)]
     return named.from_the_hub(*HUB[name])
-
-
-def download(name: str, scratch: Path) -> Iterator[Document]:
-    yield from documents(readers(name, scratch))
 
 
 def documents(files: Iterable[named.Reader]) -> Iterator[Document]:
@@ -106,8 +100,8 @@ def write_shards(
     out: Path,
     tokenizer: Tokenizer,
     max_tokens: float,
-    full: Event | None = None,
-    max_val_tokens: float | None = None,
+    full: Event,
+    max_val_tokens: float,
 ) -> dict[str, ShardWriter]:
     """Sets `full` once training has `max_tokens`, and goes on until validation is full too, or the text ends."""
     train, val = (ShardWriter(out, split, tokenizer.dtype) for split in ("train", "val"))
@@ -123,9 +117,9 @@ def write_shards(
             if piece.closes and len(ids) < room:
                 writer.write(eot)
             if piece.closes:
-                val_is_full = val.tokens >= (max_val_tokens or MAX_VAL_TOKENS)
+                val_is_full = val.tokens >= max_val_tokens
             bar.update(train.tokens - bar.n)
-            if full and train.tokens >= max_tokens:
+            if train.tokens >= max_tokens:
                 full.set()
             if val_is_full and train.tokens >= max_tokens:
                 break
@@ -137,14 +131,13 @@ def write_shards(
 def prepare(
     sources: list[str],
     out: Path,
-    tokenizer_name: str = "gpt2",
-    field: str | None = None,
-    max_tokens: float = math.inf,
-    workers: int | None = None,
-    val: Sequence[str] = (),
-    encoding: str = "utf-8",
+    tokenizer_name: str,
+    field: str | None,
+    max_tokens: float,
+    workers: int | None,
+    val: list[str],
+    encoding: str,
 ) -> dict[str, ShardWriter]:
-    sources, val, out = [*map(str, sources)], [*map(str, val)], Path(out)
     marker, tokenizer, full = out / UNFINISHED, Tokenizer(tokenizer_name), Event()
     check_encoding(encoding)
     for source in [*sources, *val]:
@@ -191,7 +184,7 @@ def prepare(
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+    parser = Parser(description=__doc__)
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help=f"a file, a folder, or one of {', '.join(NAMES)}")
     parser.add_argument("--out", type=Path, required=True, help="a new or empty folder")
     parser.add_argument("--tokenizer", default="gpt2", help="bytes, cl100k_base or any tiktoken name (default: gpt2)")

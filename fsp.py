@@ -25,7 +25,7 @@ A bag also holds tokens that do not matter, while the teacher keeps only what he
     BCE         binary cross-entropy of a logit against a yes or a no
     w_i         token i's inverse document frequency (idf): the rarer the token, the more it weighs
     E_t         the mean over positions
-    B, T, D, V  rows in a batch, positions in a row, the model's width, and the size of the vocabulary
+    B, T, D, V  sequences in a batch, positions in one, the model's width, and the size of the vocabulary
 
 The bias, the division by tau - 1 and the mean over channels are ours: they keep l_a near ntp's size. The paper sums.
 """
@@ -60,13 +60,7 @@ class Config(nf.Config):
 
     @classmethod
     def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
-        """Replaces the defaults above on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
-        flags: dict[str, Any] = {"tau": task.answer + 1}  # the bag reaches the end of the answer
-        if task.kind == "star":
-            flags["plain_sum"] = True  # no node is rarer than another
-            if size == "tiny":
-                flags["head_lr"] = 1e-4  # or the head solves the puzzle, and the trunk that we keep never learns to
-        return flags
+        return tuned_for(task, size)  # see the end of this file
 
 
 def bag_of_words(batch: nf.Batch, tau: int) -> tuple[Tensor, Tensor]:
@@ -76,7 +70,7 @@ def bag_of_words(batch: nf.Batch, tau: int) -> tuple[Tensor, Tensor]:
     """
     offsets = torch.arange(2, tau + 1, device=batch.tokens.device)  # (tau-1,)
     bag = batch.ahead(offsets)
-    valid = batch.valid(offsets)  # False beyond t's row or document
+    valid = batch.valid(offsets)  # False beyond t's sequence or document
 
     gaps = steps_since_last_seen(batch.tokens, never=tau)  # (B, T+1)
     gap = nf.look_ahead(gaps, offsets)  # of each entry, (B, T, tau-1)
@@ -139,7 +133,7 @@ class FSP(nf.Objective):
         self.lm = nf.Transformer(cfg)  # the backbone, and all that is kept after training
         self.block = nf.Block(cfg)  # this and the norm are the extra head, beside the backbone's last block
         self.norm = nf.RMSNorm(cfg.width)
-        self.aux_lr = cfg.head_lr  # the optimizer's rate for everything outside `lm`
+        self.aux_lr = cfg.head_lr  # the learning rate of everything outside `lm`
         if cfg.summary == "bow":  # `prepare` fills in these two, or the teacher
             self.bias = nn.Parameter(torch.zeros(cfg.vocab_size))
             self.register_buffer("w", torch.ones(cfg.vocab_size))
@@ -171,7 +165,7 @@ class FSP(nf.Objective):
         """The training loop. Every command that trains runs this one, so an edit here takes effect."""
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
-            # Gradient accumulation: the batch comes in parts that fit in memory, each with its share of the whole.
+            # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
             for batch, share in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step
@@ -229,6 +223,19 @@ class FSP(nf.Objective):
             view.bag(f"bag of tokens 2 to {self.cfg.tau} ahead", y.sigmoid(), first=2, last=self.cfg.tau)
         else:
             view.nearest("summary", A, self.teacher.summary(view.other_text), ahead=2)
+
+
+# Tuned defaults.
+
+
+def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
+    """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
+    flags: dict[str, Any] = {"tau": task.answer + 1}  # the bag reaches the end of the answer
+    if task.kind == "star":
+        flags["plain_sum"] = True  # no node is rarer than another
+        if size == "tiny":
+            flags["head_lr"] = 1e-4  # or the head solves the puzzle, and the trunk that we keep never learns to
+    return flags
 
 
 if __name__ == "__main__":

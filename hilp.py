@@ -14,7 +14,7 @@ Afterwards the backbone works alone.
     kl       = E_t[ 1/d sum_i KL( p_sg(. | sg[h_{t+i}]) || p_sg(. | h^_{t+i}) ) ]  (C)
     upper    = E_t[ SmoothL1(sg[u_{t+k}], u^_{t+k}) ]                              (D)
     combined = E_t[ -log p_rho(x_{t+1} | sg[h_t], u~_t) ]                          (E)
-    loss     = ntp + 10 latent + 0.1 kl + upper + 0.5 combined                     at D = 1,536; see Config
+    loss     = ntp + 10 latent + 0.1 kl + upper + 0.5 combined                     at D = 1,536; see the end
 
     x_t, e_t      the token at position t, and its embedding
     h_t, u_t      the lower latent (the output of the backbone's final norm), and the upper latent
@@ -28,7 +28,7 @@ Afterwards the backbone works alone.
     SmoothL1      half the squared error near zero, the absolute error beyond 1; averaged over channels
     KL            Kullback-Leibler divergence: how far the second distribution is from the first
     E_t           the mean over positions
-    B, T, D       rows in a batch, positions in a row, and the model's width
+    B, T, D       sequences in a batch, positions in one, and the model's width; V is the vocabulary's size
 
 The paper's prose and equations differ on what reaches the backbone. We detach h in (E), as the prose implies, and let
 (D) through, as the equations do. The paper does not describe the inside of SWA, so that is ours too.
@@ -44,8 +44,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import nanofuture as nf
-
-PAPER_WIDTH = 1536  # at which the paper chose its weights and rates
 
 
 @dataclass
@@ -63,26 +61,12 @@ class Config(nf.Config):  # but for the horizon, the defaults are the paper's ta
     combined_weight: float = nf.flag(0.5, "weight of the combined head's next-token loss")
 
     def __post_init__(self) -> None:
-        """Fits the unset flags to the width. At 1,536 channels they are the paper's."""
         super().__post_init__()
-        share = self.width / PAPER_WIDTH
-        if self.latent_weight is None:  # SmoothL1 is a mean over channels: the fewer, the harder it pulls on each
-            self.latent_weight = 10 * share
-        if self.upper_weight is None:
-            self.upper_weight = share
-        if self.latent_lr is None:  # a narrow layer's weights are larger, by 1 / sqrt(share)
-            self.latent_lr = 1e-3 / share**0.5
+        scale_to_width(self)  # fills in the flags that are unset: see the end of this file
 
     @classmethod
     def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
-        """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
-        flags = {"latent_lr": 1e-3, "latent_weight": 10.0, "upper_weight": 1.0}  # tasks were tried at these only
-        if task.kind == "star":
-            # NextLat's authors roll out for two steps fewer than the path has nodes, and weigh all losses alike.
-            flags |= {"horizon": max(task.answer - 2, 1), "latent_weight": 1.0, "kl_weight": 1.0}
-            if size == "tiny":
-                flags["latent_lr"] = 3e-3  # the backbone's rate there
-        return flags
+        return tuned_for(task, size)  # see the end of this file
 
 
 class GluCross(nn.Module):
@@ -155,7 +139,7 @@ class SWA(nn.Module):
 
         t = torch.arange(T, device=h.device).view(T, 1, 1)
         distance = torch.arange(self.k, device=h.device).view(1, self.k, 1)
-        scores = scores.masked_fill(distance > t, -torch.inf)  # nothing comes before the row's start
+        scores = scores.masked_fill(distance > t, -torch.inf)  # nothing comes before the sequence's start
         weights = scores.softmax(dim=2)[..., None]  # (B, T, k, heads, 1)
         return weights, values
 
@@ -185,9 +169,22 @@ def prediction_error(predicted: Tensor, true: Tensor, i: int, batch: nf.Batch) -
     sg_true = true.detach()  # a target must not move towards its prediction, or all latents could collapse into one
     target = nf.shift(sg_true, i)  # position t now holds the latent of t+i
     error = F.smooth_l1_loss(predicted, target, reduction="none")  # (B, T, D)
-    # The latent at t+i is there to predict x_{t+i+1}, so it counts if that token is in t's row and document.
+    # The latent at t+i is there to predict x_{t+i+1}, so it counts if that token is in t's sequence and document.
     valid = batch.valid(i + 1, prompt=True)  # (B, T); a puzzle's unscored question has latents to predict too
     return nf.masked_mean(error, valid)
+
+
+def kl_divergence(logits: Tensor, logits_hat: Tensor) -> Tensor:
+    """Eq. C at n positions, (n,), from the head's logits for the true and for the predicted states, each (n, V).
+
+    Eq. B weighs every channel of a state alike, but the head reads some directions far more than others. So a small
+    SmoothL1 can still hide a different next token. The KL weighs each error by what it does to that prediction.
+    """
+    sg_logits = logits.detach()  # or the true state could meet the KL by moving towards its prediction
+    log_p = sg_logits.log_softmax(-1)  # (n, V)
+    log_q = logits_hat.log_softmax(-1)  # (n, V)
+    p = log_p.exp()
+    return (p * (log_p - log_q)).sum(-1)  # KL(p || q)
 
 
 class HiLP(nf.Objective):
@@ -201,7 +198,7 @@ class HiLP(nf.Objective):
         self.upper_dynamics = UpperDynamics(cfg)
         self.combine, width = combiner(cfg)  # this and the next line are p_rho
         self.combined_head = nf.Unembedding(cfg, width)
-        self.aux_lr = cfg.latent_lr  # the optimizer's rate for everything outside `lm`
+        self.aux_lr = cfg.latent_lr  # the learning rate of everything outside `lm`
 
     def forward(self, batch: nf.Batch) -> nf.Loss:
         """The paper's algorithm 1."""
@@ -222,8 +219,8 @@ class HiLP(nf.Objective):
             student_valid = nf.shift(predicts_a_target, -i)  # the mask moves with it, and hides what wrapped round
             students.append((student, student_valid))
 
-        # Eq. A and Eq. C both need the logits of h, so one call gives both. It applies Eq. C's stop-gradients.
-        ntp, *kls = self.lm.head.cross_entropy_and_kl(h, batch.ahead(1), batch.valid(1), students)
+        # Eq. A and Eq. C both need the logits of h, so one call gives both. The head is frozen for the students: p_sg.
+        ntp, *kls = self.lm.head.cross_entropy_and_kl(h, batch.ahead(1), batch.valid(1), students, kl_divergence)
         latent = torch.stack(errors).mean()  # 1/d sum_i
         kl = torch.stack(kls).mean()
 
@@ -246,7 +243,7 @@ class HiLP(nf.Objective):
         """The training loop. Every command that trains runs this one, so an edit here takes effect."""
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
-            # Gradient accumulation: the batch comes in parts that fit in memory, each with its share of the whole.
+            # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
             for batch, share in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step
@@ -320,6 +317,33 @@ class CombinedLM(nf.LanguageModel):
             window = so_far[:, -(T + swa.k - 1) :]
         u = swa(window)[:, -T:]  # (B, T, D)
         return states | {"fused": self.model.combine(states["h"], u)}
+
+
+# Tuned defaults.
+
+PAPER_WIDTH = 1536  # at which the paper chose its weights and learning rates
+
+
+def scale_to_width(cfg: Config) -> None:
+    """Width-scaled hyperparameters. At 1,536 channels they are the paper's."""
+    fraction = cfg.width / PAPER_WIDTH
+    if cfg.latent_weight is None:  # SmoothL1 is a mean over channels: the fewer, the harder it pulls on each
+        cfg.latent_weight = 10 * fraction
+    if cfg.upper_weight is None:
+        cfg.upper_weight = fraction
+    if cfg.latent_lr is None:  # a narrow layer's weights are larger, by 1 / sqrt(fraction)
+        cfg.latent_lr = 1e-3 / fraction**0.5
+
+
+def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
+    """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
+    flags = {"latent_lr": 1e-3, "latent_weight": 10.0, "upper_weight": 1.0}  # tasks were tried at these only
+    if task.kind == "star":
+        # NextLat's authors roll out for two steps fewer than the path has nodes, and weigh all losses alike.
+        flags |= {"horizon": max(task.answer - 2, 1), "latent_weight": 1.0, "kl_weight": 1.0}
+        if size == "tiny":
+            flags["latent_lr"] = 3e-3  # the backbone's learning rate there
+    return flags
 
 
 if __name__ == "__main__":

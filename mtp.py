@@ -21,12 +21,12 @@ afterwards the others are dropped, or used to guess several tokens ahead.
     W_u       the unembedding (nanoGPT's lm_head, and `lm.head` here), which all heads share
     W_k, M_k  learned matrices; [a; b] joins two vectors
     E_t       the mean over positions
-    B, T, D   rows in a batch, positions in a row, and the model's width
+    B, T, D   sequences in a batch, positions in one, and the model's width
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -39,25 +39,19 @@ class Config(nf.Config):
     future_tokens: int = nf.flag(4, "n, counting the next token; skip ignores it", least=1)
     variant: Literal["parallel", "linear", "deepseek", "skip"] = nf.flag("parallel", "the kind of head")
     per_head: bool = nf.flag(True, "run each head's backward straight after its forward; less memory, same gradient")
-    mtp_weight: float | None = nf.flag(None, "lambda; unset: 0.3 for deepseek, D / 1536 for linear, else 1")
+    mtp_weight: float = nf.flag(None, "lambda; unset: 0.3 for deepseek, D / 1536 for linear, else 1")
     head_lr: float | None = nf.flag(None, "peak learning rate of the extra heads; unset: --lr")
     tau: int = nf.flag(12, "skip's farthest offset", least=2)
+    scale_weight: bool = nf.flag(True, "an unset lambda for linear is D / 1536; else 1", inherited=False, before=False)
 
-    @classmethod
-    def sized(cls, **flags: Any) -> Self:
-        """Makes a run's Config. Linear heads all read h, and a narrow h has little room for them beside x_{t+1}."""
-        cfg = super().sized(**flags)
-        if cfg.variant == "linear" and "mtp_weight" not in flags:  # a stored run's flags have it, and it stands
-            cfg.mtp_weight = min(cfg.width / 1536, 1.0)  # the paper's 1 at --size 1b
-        return cfg
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mtp_weight is None:
+            self.mtp_weight = default_weight(self)  # see the end of this file
 
     @classmethod
     def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
-        """Replaces the defaults above on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
-        flags: dict[str, Any] = {"tau": task.answer + 1, "mtp_weight": None}  # None: no scaling by the width
-        if task.kind == "star" and size == "tiny":
-            flags["head_lr"] = 1e-4  # or the heads solve the puzzle, and the trunk that we keep never learns to
-        return flags
+        return tuned_for(task, size)  # see the end of this file
 
 
 class DeepSeekModule(nn.Module):
@@ -94,13 +88,7 @@ class MTP(nf.Objective):
         self.n = 2 if cfg.variant == "skip" else cfg.future_tokens
         make = {"parallel": nf.Block, "skip": nf.Block, "linear": linear_head, "deepseek": DeepSeekModule}[cfg.variant]
         self.heads = nn.ModuleList(make(cfg) for _ in range(self.n - 1))  # type: ignore[operator]
-        self.aux_lr = cfg.head_lr  # the optimizer's rate for everything outside `lm`
-
-        self.weight, self.share = 1.0, 1.0  # lambda, and the part that each L_k has in `mtp`
-        if cfg.variant == "deepseek":
-            self.weight, self.share = 0.3, 1 / max(self.n - 1, 1)
-        if cfg.mtp_weight is not None:
-            self.weight = cfg.mtp_weight
+        self.aux_lr = cfg.head_lr  # the learning rate of everything outside `lm`
 
     def forward(self, batch: nf.Batch) -> nf.Loss:
         if self.cfg.variant == "deepseek":
@@ -146,18 +134,20 @@ class MTP(nf.Objective):
             valid = batch.valid(offset).squeeze(2)
         else:
             targets = batch.ahead(k)  # x_{t+k}, (B, T)
-            valid = batch.valid(k)  # (B, T): False beyond t's row and, for k > 1, beyond its document
+            valid = batch.valid(k)  # (B, T): False beyond t's sequence and, for k > 1, beyond its document
         return self.lm.head.cross_entropy(h, targets, valid)
 
     def total(self, L: list[Tensor]) -> nf.Loss:
         """The loss and the terms to log, from [L_1, ..., L_n]."""
         ntp = L[0]
-        mtp = self.share * torch.stack(L)[1:].sum()
+        mtp = torch.stack(L)[1:].sum()
+        if self.cfg.variant == "deepseek":  # which takes the mean
+            mtp = mtp / max(self.n - 1, 1)
         terms = {"ntp": ntp, "mtp": mtp}
         if len(L) > 2:
             for k in range(2, len(L) + 1):
                 terms[f"head{k}"] = L[k - 1]
-        return ntp + self.weight * mtp, terms
+        return ntp + self.cfg.mtp_weight * mtp, terms
 
     # Summing n losses keeps all n heads' activations (and, with --logit-chunk 0, logits) alive until the backward.
     # The paper's cure is to run each head's backward straight after its forward, and the trunk's once at the end.
@@ -169,7 +159,7 @@ class MTP(nf.Objective):
         L = []
         for k in range(1, self.n + 1):
             L_k = self.head_loss(k, self.head(k, leaf), batch)
-            weight = 1.0 if k == 1 else self.weight
+            weight = 1.0 if k == 1 else self.cfg.mtp_weight
             (batch_share * weight * L_k).backward()  # adds to leaf.grad and the head's gradients, and frees the head
             L.append(L_k.detach())  # only its value is left
         z.backward(leaf.grad)  # the trunk, with the sum of what all heads asked of it
@@ -187,7 +177,7 @@ class MTP(nf.Objective):
         L = []
         for k in range(1, self.n + 1):
             L_k = self.head_loss(k, self.head(k, leaf), batch)
-            weight = 1.0 if k == 1 else self.weight
+            weight = 1.0 if k == 1 else self.cfg.mtp_weight
             with torch.autocast(z.device.type, enabled=False):  # a backward pass belongs outside autocast
                 # Like backward(), but it returns the gradients: None for a parameter that this head does not use.
                 found = torch.autograd.grad(weight * L_k, [leaf, *parameters], allow_unused=True)
@@ -206,7 +196,7 @@ class MTP(nf.Objective):
         """The training loop. Every command that trains runs this one, so an edit here takes effect."""
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
-            # Gradient accumulation: the batch comes in parts that fit in memory, each with its share of the whole.
+            # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
             for batch, share in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step
@@ -244,6 +234,26 @@ class MTP(nf.Objective):
         if self.cfg.variant == "skip":
             P = self.lm.head(self.head(2, states["z"])).softmax(-1)  # (1, T, V)
             view.bag(f"any token 2 to {self.cfg.tau} ahead", P, first=2, last=self.cfg.tau)
+
+
+# Tuned defaults.
+
+
+def default_weight(cfg: Config) -> float:
+    """lambda, unless --mtp-weight gives it."""
+    if cfg.variant == "deepseek":
+        return 0.3
+    if cfg.variant == "linear" and cfg.scale_weight:  # these heads all read h, and a narrow h has little room for them
+        return min(cfg.width / 1536, 1.0)  # the paper's 1 at --size 1b
+    return 1.0
+
+
+def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
+    """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
+    flags: dict[str, Any] = {"tau": task.answer + 1, "scale_weight": False}
+    if task.kind == "star" and size == "tiny":
+        flags["head_lr"] = 1e-4  # or the heads solve the puzzle, and the trunk that we keep never learns to
+    return flags
 
 
 if __name__ == "__main__":

@@ -5,20 +5,23 @@ decoder. Between them, the states of every k tokens are averaged into a "concept
 next concept from the earlier ones. It cannot predict just any vector, only a weighted average of the entries of learned
 codebooks, a vocabulary of concepts. The decoder reads the prediction, so all of this stays after training.
 
-    tokens -> encoder -> h -------------------------------------------------> decoder -> next token
+    tokens -> encoder -> y -------------------------------------------------> decoder -> h -> next token
                           \\-> pool -> c -> concept module -> c^ -> spread ->/
 
-    c_m      = LN(the mean of h over chunk m)
-    c^_{m+1} = sum_e softmax(scores_m)_e d_e,   in each of S segments; the concept module makes the scores
-    x        = LN(h) + a LN(spread(c^)),        the decoder's input; a is learned
+    pool     c_m      = LN(the mean of y over chunk m)
+    predict  c^_{m+1} = sum_e softmax(scores_m)_e d_e,   in each of S segments; the concept module makes the scores
+    inject   the decoder starts from LN(y) + a LN(spread(c^)), and adds b LN(spread(c^)) after each block
 
-    ntp  = E_t[ -log p(x_{t+1} | x_0 ... x_t) ]
+    ntp  = E_t[ -log p(x_{t+1} | h_t) ]
     ncp  = mean (c^_m - sg[c_m])^2
     vq   = mean (sg[c_m] - its nearest entries)^2
     loss = ntp + alpha ncp + beta vq + revive
 
-    h           the encoder's output
-    chunk       k tokens in a row; a row of T tokens has M = T // k whole chunks
+    x_t         the token at position t
+    y, h        the encoder's output, and the decoder's after the final norm
+    r           the residual stream: what each block reads and adds to
+    a, b        a learned number, and a learned vector for each of the decoder's blocks
+    chunk       k consecutive tokens; a sequence of T tokens has M = T // k whole chunks
     c, c^       a chunk's concept, and its prediction (`c_hat`)
     segment     one of the S equal parts of a concept, each C = D / S wide and with a codebook of its own
     d_e         entry e of a codebook of E entries
@@ -27,13 +30,13 @@ codebooks, a vocabulary of concepts. The decoder reads the prediction, so all of
     revive      our addition: each entry's squared error to its nearest sg[c]. Without it most entries go unused
     LN, sg[ ]   LayerNorm, and stop-gradient: .detach()
     E_t[ ]      the mean over positions
-    B, T, D     rows in a batch, positions in a row, and the model's width
+    B, T, D     sequences in a batch, positions in one, and the model's width
 
 Part 1 of this file is the model and part 2 trains it. Leave the rest for a second reading: part 3 has the paper's
-extra residual connections (--residuals, on by default), and part 4 the cache for decoding.
+extra residual connections (--residuals, on by default), part 4 the cache for decoding, and part 5 the ablations.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -78,9 +81,9 @@ class Config(nf.Config):
 # Part 1: the model.
 
 
-def LN(x: Tensor) -> Tensor:
+def LN(v: Tensor) -> Tensor:
     """LayerNorm with no gain, so that every concept has the same scale."""
-    return F.layer_norm(x, x.shape[-1:])
+    return F.layer_norm(v, v.shape[-1:])
 
 
 class Chunks:
@@ -96,17 +99,17 @@ class Chunks:
     def __init__(self, k: int, T: int) -> None:
         self.k, self.T = k, T
 
-    def pool(self, x: Tensor) -> Tensor:
-        B, T, D = x.shape
+    def pool(self, y: Tensor) -> Tensor:
+        B, T, D = y.shape
         M = T // self.k
-        x = x[:, : M * self.k].view(B, M, self.k, D)
-        return LN(x.mean(2))  # (B, M, D)
+        chunks = y[:, : M * self.k].view(B, M, self.k, D)
+        return LN(chunks.mean(2))  # (B, M, D)
 
-    def spread(self, x: Tensor) -> Tensor:
+    def spread(self, c_hat: Tensor) -> Tensor:
         """Gives each position what was made from the last chunk that is complete there, or zeros: the causal shift."""
-        x = x.repeat_interleave(self.k, dim=1)  # (B, M k, D)
-        x = F.pad(x, (0, 0, self.k - 1, 0))  # k-1 positions of zeros go in front
-        return x[:, : self.T]  # (B, T, D)
+        repeated = c_hat.repeat_interleave(self.k, dim=1)  # (B, M k, D)
+        shifted = F.pad(repeated, (0, 0, self.k - 1, 0))  # k-1 positions of zeros go in front
+        return shifted[:, : self.T]  # (B, T, D)
 
 
 class Quantiser(nn.Module):
@@ -119,15 +122,15 @@ class Quantiser(nn.Module):
         self.codebooks = nn.Parameter(torch.randn(S, cfg.entries, cfg.width // S))  # (S, E, C)
         self.heads = nf.linear(cfg.width, S * cfg.entries)  # a score for every entry, like logits for tokens
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, r: Tensor) -> Tensor:
         """c^, (B, M, D). It mixes the entries instead of picking the best, so that it has a gradient."""
-        if x.size(1) == 0:  # in decoding, most tokens complete no chunk
-            return x
+        if r.size(1) == 0:  # in decoding, most tokens complete no chunk
+            return r
         S, E, _ = self.codebooks.shape
-        scores = self.heads(x).unflatten(-1, (S, E))  # (B, M, S, E)
+        scores = self.heads(r).unflatten(-1, (S, E))  # (B, M, S, E)
         weights = scores.softmax(-1) if self.softmax else scores
         segments = torch.einsum("bmse,sec->bmsc", weights, self.codebooks)  # summed over the entries, (B, M, S, C)
-        return segments.flatten(2).to(x.dtype)
+        return segments.flatten(2).to(r.dtype)
 
     def errors(self, c: Tensor) -> tuple[Tensor, Tensor]:
         """vq and revive, for concepts c, (B, M, D). Both pull the entries towards the concepts."""
@@ -142,7 +145,7 @@ class Quantiser(nn.Module):
         nearest_entries = F.embedding(rows, all_entries)  # (B, M, S, C)
         vq = F.mse_loss(nearest_entries, segments)
 
-        # revive: each entry is pulled by its nearest segment in the row, so all of them move.
+        # revive: each entry is pulled by its nearest segment in the sequence, so all of them move.
         nearest_chunks = distances.argmin(dim=1)[..., None]  # (B, S, E, 1)
         nearest_segments = segments.transpose(1, 2).take_along_dim(nearest_chunks, dim=2)  # (B, S, E, C)
         revive = (self.codebooks - nearest_segments).square().mean()
@@ -159,12 +162,9 @@ class Quantiser(nn.Module):
 
 
 class ConceptLM(nf.Transformer):
-    """The backbone, whose first half encodes and whose second half decodes, with the concept module between them.
+    """The backbone, whose first half encodes and whose second half decodes, with the concept module between them."""
 
-    `run_module(blocks, links, x, ...)` is `for block in blocks: x = block(x)`. It returns x before each block and after
-    the last, so `streams[-1]` is the output. The decoder's links add the predicted concept after each block. All else
-    about `links`, `sources` and `*_layers` can wait for part 3. `cache` is None in training.
-    """
+    has_crcs: bool  # see part 3
 
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)  # embed, blocks, norm and head
@@ -173,59 +173,69 @@ class ConceptLM(nf.Transformer):
         self.concept_blocks = nn.ModuleList(nf.Block(cfg) for _ in range(concept_depth))
         self.concept_norm = nf.RMSNorm(cfg.width)
         self.quantiser = Quantiser(cfg)
-        self.a = nn.Parameter(torch.tensor(0.1))  # how much of the prediction goes into the decoder's input
+        self.a = nn.Parameter(torch.tensor(0.1))
+        add_connections(self, cfg)  # b, and the weights of part 3
 
-        self.crosses = cfg.residuals not in ("none", "irc")  # whether a module reads the layers of those before it
-        self.encoder_links = links(cfg, self.half_way, sources=[])
-        self.concept_links = links(cfg, concept_depth, sources=[self.half_way])
-        self.decoder_links = links(cfg, cfg.layers - self.half_way, sources=[self.half_way, concept_depth], inject=True)
+    def states_and_concepts(
+        self,
+        tokens: Tensor,
+        cache: nf.Cache | None = None,
+        positions: Tensor | None = None,
+        layers: list[Tensor] | None = None,
+    ) -> tuple[nf.States, Tensor, Tensor]:
+        """The decoder's states, then c and c^, each (B, M, D). c^[:, m] is the prediction of c[:, m+1].
 
-    def states_and_concepts(self, tokens: Tensor, cache: nf.Cache | None = None) -> tuple[nf.States, Tensor, Tensor]:
-        """The decoder's states, then c and c^, each (B, M, D). c^[:, m] is the prediction of c[:, m+1]."""
+        `extra` adds the residual connections of part 3. Without them, `extra.within(block, r)` is `block(r)`, and
+        `start` and `across` return r as it is. The last three arguments are as in nf.Transformer, and None in training.
+        """
         T = tokens.size(1)
         chunks = CachedChunks(self.k, T, cache) if cache else Chunks(self.k, T)
+        extra = Residuals(self, chunks, cache, positions, layers)
         encoder, decoder = list(self.blocks)[: self.half_way], list(self.blocks)[self.half_way :]
 
-        # The encoder reads the tokens. Each chunk of its states becomes a concept.
-        streams, encoder_layers = run_module(encoder, self.encoder_links, self.embed(tokens), cache, sources=[])
-        h = streams[-1]  # (B, T, D)
-        c = chunks.pool(h)  # (B, M, D)
+        # Pool. The encoder reads the tokens, and each chunk of its output becomes a concept.
+        r = self.embed_input(tokens, nf.position_ids(tokens, cache, positions))  # (B, T, D)
+        r = extra.start("encoder", r)
+        for block in encoder:
+            r = extra.within(block, r)
+            r = extra.across(r)
+        y = r
+        c = chunks.pool(y)  # (B, M, D)
 
-        # The concept module reads the concepts so far, and predicts the next.
-        sources = self.concept_sources(encoder_layers, chunks)
-        streams, concept_layers = run_module(self.concept_blocks, self.concept_links, c, chunks.cache, sources)
-        c_hat = self.quantiser(self.concept_norm(streams[-1]))  # (B, M, D)
+        # Predict. The concept module reads the concepts so far, and mixes codebook entries into the next one.
+        r = extra.start("concept", c)
+        for block in self.concept_blocks:
+            r = extra.within(block, r)
+            r = extra.across(r)
+        c_hat = self.quantiser(self.concept_norm(r))  # (B, M, D)
+
+        # Inject. The decoder reads the encoder's output plus the latest prediction, and is reminded after each block.
         latest_c_hat = chunks.spread(c_hat)  # (B, T, D)
+        concept = LN(latest_c_hat)
+        r = LN(y) + self.a * concept  # (B, T, D)
+        r = extra.start("decoder", r)
+        for block in decoder:
+            z = r  # as in every script, z ends up as the input of the last block
+            r = extra.within(block, r)
+            r = r + extra.b * concept
+            r = extra.across(r)
+        h = self.norm(r)  # (B, T, D)
+        return {"h": h, "z": z, "c_hat": latest_c_hat}, c, c_hat
 
-        # The decoder reads the encoder's states plus that prediction, which is added again after each of its blocks.
-        sources = self.decoder_sources(encoder_layers, concept_layers, chunks)
-        concept = LN(latest_c_hat)  # (B, T, D)
-        x = LN(h) + self.a * concept  # (B, T, D)
-        streams, _ = run_module(decoder, self.decoder_links, x, cache, sources, concept)
-
-        # As in every script, "h" is what the head reads, and "z" is the input of the last block.
-        states = {"h": self.norm(streams[-1]), "z": streams[-2], "c_hat": latest_c_hat}
-        return states, c, c_hat
-
-    def states(self, tokens: Tensor, cache: nf.Cache | None = None, mask: Tensor | None = None) -> nf.States:
+    def states(
+        self,
+        tokens: Tensor,
+        cache: nf.Cache | None = None,
+        mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        every_layer: bool = False,
+    ) -> nf.States:
         assert mask is None, "concepts pool across whatever a mask would keep apart"
-        return self.states_and_concepts(tokens, cache)[0]
-
-    def concept_sources(self, encoder_layers: list[Tensor], chunks: Chunks) -> list[list[Tensor]]:
-        """For part 3: each encoder layer's output, pooled to (B, M, D)."""
-        if not self.crosses:
-            return []
-        return [[chunks.pool(x) for x in encoder_layers]]
-
-    def decoder_sources(
-        self, encoder_layers: list[Tensor], concept_layers: list[Tensor], chunks: Chunks
-    ) -> list[list[Tensor]]:
-        """For part 3: each encoder layer's output, and each concept layer's, all normed and (B, T, D)."""
-        if not self.crosses:
-            return []
-        from_concepts = [chunks.spread(LN(x)) for x in concept_layers]
-        from_encoder = [LN(x) for x in encoder_layers]
-        return [from_encoder, from_concepts]
+        layers: list[Tensor] = []
+        states, _, _ = self.states_and_concepts(tokens, cache, positions, layers if every_layer else None)
+        if every_layer:
+            states["layers"] = torch.stack(layers)
+        return states
 
 
 # Part 2: the objective.
@@ -234,23 +244,13 @@ class ConceptLM(nf.Transformer):
 class NCP(nf.Objective):
     cfg: Config
     lm: ConceptLM
+    heads: nn.ModuleList
+    g: nn.Parameter | None
 
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         self.lm = ConceptLM(cfg)
-
-        # Off by default: heads for x_{t+2}, x_{t+3}, ..., and a gate for each, through which it reads c^.
-        self.heads = nn.ModuleList(nf.Block(cfg) for _ in range(cfg.future_tokens - 1))
-        self.g = nn.Parameter(torch.zeros(len(self.heads), cfg.width)) if cfg.concept_gate else None
-
-        # The paper adapts a trained model to new text by training only its quantiser, and compares that with
-        # low-rank adapters (LoRA) of the same size.
-        if cfg.adapt != "full":
-            self.requires_grad_(False)
-        if cfg.adapt == "vq":
-            self.lm.quantiser.requires_grad_(True)
-        if cfg.adapt == "lora":
-            nf.add_lora(self.lm, parameters=sum(p.numel() for p in self.lm.quantiser.parameters()))
+        add_ablations(self, cfg)  # nothing by default: see part 5
 
     def forward(self, batch: nf.Batch) -> nf.Loss:
         cfg = self.cfg
@@ -268,12 +268,8 @@ class NCP(nf.Objective):
         loss = ntp + cfg.alpha * ncp + cfg.beta * vq + cfg.revive_weight * revive
         terms = {"ntp": ntp, "ncp": ncp, "vq": vq, "revive": revive}
 
-        if cfg.future_tokens > 1:
-            losses = []
-            for i in range(2, cfg.future_tokens + 1):
-                state = self.head(i, states)  # (B, T, D)
-                losses.append(self.lm.head.cross_entropy(state, batch.ahead(i), batch.valid(i)))
-            terms["mtp"] = torch.stack(losses).sum()
+        if cfg.future_tokens > 1:  # see part 5
+            terms["mtp"] = mtp_loss(self, states, batch)
             loss = loss + cfg.mtp_weight * terms["mtp"]
         return loss, terms
 
@@ -281,7 +277,7 @@ class NCP(nf.Objective):
         """The training loop. Every command that trains runs this one, so an edit here takes effect."""
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
-            # Gradient accumulation: the batch comes in parts that fit in memory, each with its share of the whole.
+            # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
             for batch, share in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step
@@ -294,18 +290,12 @@ class NCP(nf.Objective):
             optimizer.zero_grad()
             run.finish(step, norm)  # logs, validates and saves, whichever is due
 
-    def head(self, i: int, states: nf.States, cache: nf.Cache | None = None) -> Tensor:
-        """With --future-tokens: the state that predicts x_{t+i}, for i from 2."""
-        z = states["z"]  # (B, T, D)
-        if self.g is not None:
-            concept = F.rms_norm(states["c_hat"], z.shape[-1:], eps=1e-6)  # (B, T, D)
-            z = z + self.g[i - 2].tanh() * concept  # the gate starts shut, at 0
-        return self.lm.norm(self.heads[i - 2](z, cache))
+    # Training needs nothing more of this class.
 
     def draft(self, states: nf.States, ahead: nf.Ahead, cache: nf.Cache | None = None) -> Iterator[Tensor]:
         """For `sample --draft`: the extra heads' states. Their guesses are then checked by `lm`, all in one pass."""
         for i in range(2, self.cfg.future_tokens + 1):
-            yield self.head(i, states, cache)
+            yield head_state(self, i, states, cache)
 
     def inspect(self, batch: nf.Batch, view: nf.View) -> None:
         """For `inspect`: each chunk's codes, predicted and true, and other chunks that share them."""
@@ -317,12 +307,12 @@ class NCP(nf.Objective):
         _, other_c, _ = self.lm.states_and_concepts(view.other_text.inputs)
         view.codes(codes(c_hat), codes(c), codes(other_c), size=self.cfg.concept_size)
         for i in range(2, self.cfg.future_tokens + 1):
-            view.guess(f"head {i}", self.lm.head(self.head(i, states)), ahead=i)
+            view.guess(f"head {i}", self.lm.head(head_state(self, i, states)), ahead=i)
 
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
         """Logs how much of the codebooks is in use, and whether the concepts have collapsed."""
-        c = torch.cat([self.lm.states_and_concepts(batch.inputs)[1] for batch in batches])  # (all rows, M, D)
-        codes = self.lm.quantiser.distances(c).argmin(dim=3)  # (all rows, M, S)
+        c = torch.cat([self.lm.states_and_concepts(batch.inputs)[1] for batch in batches])  # (all sequences, M, D)
+        codes = self.lm.quantiser.distances(c).argmin(dim=3)  # (all sequences, M, S)
         counts = F.one_hot(codes, self.cfg.entries).sum((0, 1))  # how often each entry is the nearest, (S, E)
         p = counts / counts.sum(1, keepdim=True)
         entropy = torch.special.entr(p).sum(1)  # -sum p log p, (S,)
@@ -333,55 +323,22 @@ class NCP(nf.Objective):
         }
 
 
-# Part 3: the residual connections. A link after each block changes the residual stream before the next block reads it.
+# Part 3: the extra residual connections, within each of the three modules and across them.
 #
 #   --residuals  IRC, intra-module residual connections    CRC, cross-module residual connections
 #   none         no                                        no
 #   irc          after each block                          no
 #   irc+input    after each block                          at the module's input
 #   full         after each block                          after each block
-#   attnres      Block AttnRes instead: see AttnResLink    after each block
+#   attnres      Block AttnRes instead: see part 5         after each block
 
 
-def run_module(
-    blocks: Iterable[nn.Module],
-    links: nn.ModuleList,
-    x: Tensor,
-    cache: nf.Cache | None,
-    sources: list[list[Tensor]],
-    concept: Tensor | None = None,
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Returns the stream before each block and after the last, and what other modules may read of each block.
-
-    That is the block's own output or, with attnres, the stream after it. All have x's shape.
-    """
-    if x.size(1) == 0:  # the concept module has nothing to read until a chunk is complete
-        return [x], [x for _ in blocks]
-    first_link, *later_links = links
-    x = first_link([x], sources, concept)
-    streams, history, outputs = [x], [x], []
-    for block, link in zip(blocks, later_links):
-        if isinstance(link, AttnResLink):
-            x, written = link(block, x, history, cache, sources, concept)
-            history = [*history, written]
-            outputs.append(x)
-        else:
-            history = [*history, block(x, cache)]
-            x = link(history, sources, concept)  # the block's output, plus whatever its link adds
-            outputs.append(history[-1])
-        streams.append(x)
-    return streams, outputs
-
-
-run = run_module  # another name for it, which programs may import
-
-
-def mix(weights: Tensor, xs: Sequence[Tensor]) -> Tensor:
-    """sum_j weights[..., j] xs[j], for weights (B, T, n) and n tensors (B, T, D). Stacking xs would copy them all."""
-    columns = weights.chunk(len(xs), dim=-1)  # each (B, T, 1)
-    total = columns[0] * xs[0]
-    for j in range(1, len(xs)):
-        total = torch.addcmul(total, columns[j], xs[j])  # total + weight * x
+def mix(weights: Tensor, vs: Sequence[Tensor]) -> Tensor:
+    """sum_j weights[..., j] vs[j], for weights (B, T, n) and n tensors (B, T, D). Stacking them would copy them all."""
+    columns = weights.chunk(len(vs), dim=-1)  # each (B, T, 1)
+    total = columns[0] * vs[0]
+    for j in range(1, len(vs)):
+        total = torch.addcmul(total, columns[j], vs[j])  # total + weight * v
     return total
 
 
@@ -399,101 +356,120 @@ class IRC(nn.Module):
 
 
 class CRC(nn.Module):
-    """What the stream x takes from an earlier module: a softmax-weighted sum of its n layers' outputs."""
+    """What the stream r takes from an earlier module: a softmax-weighted sum of its n blocks' outputs."""
 
     def __init__(self, D: int, n: int) -> None:
         super().__init__()
         self.scores = nn.Sequential(nf.RMSNorm(D), nf.linear(D, n)) if n > 1 else None
         self.scale = nn.Parameter(torch.full((D,), 0.02))  # small, so that the model starts near the plain backbone
 
-    def forward(self, x: Tensor, sources: list[Tensor]) -> Tensor:
-        if self.scores is None:  # one layer leaves no choice
-            return self.scale * sources[0]
-        weights = self.scores(x).softmax(-1)  # (B, T, n)
-        return self.scale * mix(weights, sources)
+    def forward(self, r: Tensor, outputs: list[Tensor]) -> Tensor:
+        if self.scores is None:  # one block leaves no choice
+            return self.scale * outputs[0]
+        weights = self.scores(r).softmax(-1)  # (B, T, n)
+        return self.scale * mix(weights, outputs)
+
+
+class CRCs(nn.ModuleList):
+    """Adds to the stream what it takes from each earlier module, through one CRC for each."""
+
+    def forward(self, r: Tensor, earlier: list[list[Tensor]]) -> Tensor:
+        for crc, outputs in zip(self, earlier):
+            r = r + crc(r, outputs)
+        return r
 
 
 class Link(nn.Module):
-    """What happens to a module's stream after its block `depth`. Depth 0 is the module's input."""
+    """Holds the weights that act on a module's stream after its block `depth`. Depth 0 is the module's input."""
 
-    def __init__(self, cfg: Config, depth: int, sources: list[int], inject: bool) -> None:
-        """`sources` has the number of layers in each earlier module. `inject` adds the predicted concept."""
+    def __init__(self, cfg: Config, depth: int, earlier: list[int], inject: bool) -> None:
+        """`earlier` has the number of blocks in each earlier module. With `inject`, this holds a b too."""
         super().__init__()
         after_block = depth > 0
         self.irc = IRC(cfg.width, depth + 1) if after_block and cfg.residuals not in ("none", "attnres") else None
-        self.crcs = nn.ModuleList()
+        self.crcs = CRCs()
         if cfg.residuals in (("full", "attnres") if after_block else ("irc+input",)):
-            self.crcs.extend(CRC(cfg.width, n) for n in sources)
+            self.crcs.extend(CRC(cfg.width, n) for n in earlier)
         self.injection = nn.Parameter(torch.full((cfg.width,), 0.05)) if after_block and inject else None
 
-    def forward(self, history: list[Tensor], sources: list[list[Tensor]], concept: Tensor | None) -> Tensor:
-        x = history[-1]  # the block's output
-        if self.irc is not None:
-            x = self.irc(history)
-        if self.injection is not None and concept is not None:
-            x = x + self.injection * concept
-        for crc, layers in zip(self.crcs, sources):
-            x = x + crc(x, layers)
-        return x
 
-
-class AttnRes(nn.Module):
-    """Attention over depth: sum_i softmax_i(w . RMSNorm(b_i)) b_i, for tensors b_i, (B, T, D), and a query w."""
-
-    def __init__(self, D: int) -> None:
-        super().__init__()
-        self.w = nn.Parameter(torch.zeros(D))  # at 0 it takes the mean: the usual residual sum, but for its scale
-
-    def forward(self, history: list[Tensor]) -> Tensor:
-        scores = []
-        for x in history:
-            key = F.rms_norm(x, self.w.shape, eps=1e-6)  # or the largest tensor would win
-            scores.append(key @ self.w)  # (B, T)
-        return mix(torch.stack(scores, dim=-1).softmax(-1), history)
-
-
-class AttnResLink(nn.Module):
-    """Block Attention Residuals (arXiv 2603.15031), which the paper compares with IRC. It replaces a block's `x +`.
-
-    There is no running sum. `history` keeps the module's input and, apart, what each block wrote. Every attention and
-    every MLP reads a weighted mean of those that is its own. In that paper a "block" is a group of layers; ours has one
-    attention and one MLP, and `written` is its partial sum.
-    """
-
-    def __init__(self, cfg: Config, depth: int, sources: list[int], inject: bool) -> None:
-        super().__init__()
-        self.before_mlp = AttnRes(cfg.width)
-        self.after_block = AttnRes(cfg.width)  # for the next block's attention, or for the module's output
-        self.cross = Link(cfg, depth, sources, inject)
-
-    def forward(self, block: nf.Block, *inputs: Any) -> tuple[Tensor, Tensor]:
-        """`inputs` are those of `sublayers`."""
-        if block.recompute and torch.is_grad_enabled():  # --recompute, as in nf.Block
-            return checkpoint(self.sublayers, block, *inputs, use_reentrant=False)
-        return self.sublayers(block, *inputs)
-
-    def sublayers(
-        self,
-        block: nf.Block,
-        x: Tensor,
-        history: list[Tensor],
-        cache: nf.Cache | None,
-        sources: list[list[Tensor]],
-        concept: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        """The next block's input, and what this one wrote. Both have x's shape."""
-        written = block.attention(block.attention_norm(x), cache, None).to(x.dtype)
-        x = self.before_mlp([*history, written])
-        written = written + block.mlp(block.mlp_norm(x))
-        written = self.cross([written], sources, concept)  # adds the concept, and the cross connections
-        return self.after_block([*history, written]), written
-
-
-def links(cfg: Config, layers: int, sources: list[int], inject: bool = False) -> nn.ModuleList:
-    """A link for a module's input, and one for each of its blocks."""
+def add_connections(lm: ConceptLM, cfg: Config) -> None:
+    """Gives each module a link for its input, and one for each of its blocks."""
+    depths = {"encoder": lm.half_way, "concept": len(lm.concept_blocks), "decoder": cfg.layers - lm.half_way}
     kind = AttnResLink if cfg.residuals == "attnres" else Link
-    first = Link(cfg, 0, sources, inject)
-    return nn.ModuleList([first, *(kind(cfg, depth, sources, inject) for depth in range(1, layers + 1))])
+    lm.has_crcs = cfg.residuals not in ("none", "irc")
+    earlier: list[int] = []
+    for module, blocks in depths.items():
+        links = nn.ModuleList([Link(cfg, 0, earlier, inject=False)])
+        links.extend(kind(cfg, depth, earlier, inject=module == "decoder") for depth in range(1, blocks + 1))
+        lm.add_module(f"{module}_links", links)
+        earlier.append(blocks)
+
+
+@dataclass
+class Residuals:
+    """Follows one forward pass through the three modules, and remembers what each block gave."""
+
+    lm: ConceptLM
+    chunks: Chunks
+    cache: nf.Cache | None
+    positions: Tensor | None
+    layers: list[Tensor] | None
+    attnres: "AttnResLink | None" = None
+
+    def start(self, module: str, r: Tensor) -> Tensor:
+        """Call it with a module's input."""
+        self.module, self.links = module, list(getattr(self.lm, f"{module}_links"))
+        if module == "encoder":
+            self.outputs: dict[str, list[Tensor]] = {"encoder": [], "concept": [], "decoder": []}
+            if self.layers is not None:
+                self.layers.append(r)
+
+        # What this module's CRCs read: the outputs of the earlier modules' blocks, normed and at its own time scale.
+        self.earlier: list[list[Tensor]] = []
+        if self.lm.has_crcs and module == "concept":
+            self.earlier.append([self.chunks.pool(v) for v in self.outputs["encoder"]])  # each (B, M, D)
+        if self.lm.has_crcs and module == "decoder":
+            self.earlier.append([LN(v) for v in self.outputs["encoder"]])  # each (B, T, D)
+            self.earlier.append([self.chunks.spread(LN(v)) for v in self.outputs["concept"]])
+
+        self.link = self.links[0]
+        if self.earlier:
+            r = self.link.crcs(r, self.earlier)
+        self.history = [r]  # the module's input, and then each block's output
+        return r
+
+    def within(self, block: nn.Module, r: Tensor) -> Tensor:
+        """block(r), and then the IRC."""
+        if r.size(1) == 0:  # in decoding, the concept module has nothing to read until a chunk is complete
+            return r
+        cache, positions = (self.chunks.cache, None) if self.module == "concept" else (self.cache, self.positions)
+        self.link = self.links[len(self.history)]
+        if isinstance(self.link, AttnResLink):
+            self.attnres, self.link = self.link, self.link.cross
+            return self.attnres(block, r, self.history, cache, positions)
+        r = block(r, cache, None, positions)
+        self.history.append(r)
+        if self.link.irc is not None:
+            r = self.link.irc(self.history)
+        return r
+
+    @property
+    def b(self) -> Tensor:
+        """That of the decoder's present block, (D,)."""
+        return self.link.injection
+
+    def across(self, r: Tensor) -> Tensor:
+        """Adds the CRCs, which ends a block."""
+        if self.earlier and r.size(1) > 0:
+            r = self.link.crcs(r, self.earlier)
+        if self.attnres is not None and r.size(1) > 0:  # so far r is only what the block wrote
+            self.history.append(r)
+            r = self.attnres.after_block(self.history)
+        self.outputs[self.module].append(self.history[-1] if self.attnres is None else r)
+        if self.layers is not None and self.module != "concept":
+            self.layers.append(r)
+        return r
 
 
 # Part 4: decoding.
@@ -513,23 +489,103 @@ class CachedChunks(Chunks):
         self.token_cache = cache
         self.cache = nf.Cache(cache.capacity // k, cache.length // k, cache.buffers)  # the same store, in chunks
 
-    def pool(self, x: Tensor) -> Tensor:
+    def pool(self, y: Tensor) -> Tensor:
         """Only the chunks that the new tokens complete, which is often none."""
         self.calls += 1
-        so_far = self.token_cache.extend(("chunks", self.calls), x)  # (B, start + T, D)
+        so_far = self.token_cache.extend(("chunks", self.calls), y)  # (B, start + T, D)
         unpooled = so_far[:, self.cache.length * self.k :]
         if unpooled.size(1) < self.k:
             return unpooled[:, :0]
         return super().pool(unpooled)
 
-    def spread(self, x: Tensor) -> Tensor:
+    def spread(self, c_hat: Tensor) -> Tensor:
         self.calls += 1
-        so_far = self.cache.extend(("chunks", self.calls), x)  # (B, all whole chunks, D)
+        so_far = self.cache.extend(("chunks", self.calls), c_hat)  # (B, all whole chunks, D)
         if self.T == 1 and so_far.size(1) > 0:  # the usual case: one new token, which reads the latest chunk
             return so_far[:, -1:]
         so_far = F.pad(so_far, (0, 0, 1, 0))  # zeros, for the positions before any chunk is complete
-        positions = torch.arange(self.start, self.start + self.T, device=x.device)
+        positions = torch.arange(self.start, self.start + self.T, device=c_hat.device)
         return so_far[:, (positions + 1) // self.k]  # (B, T, D)
+
+
+# Part 5: the paper's ablations and side experiments. The defaults use none of this.
+
+
+def add_ablations(model: NCP, cfg: Config) -> None:
+    # --future-tokens: heads for x_{t+2}, x_{t+3}, ... --concept-gate: a gate for each, through which it reads c^.
+    model.heads = nn.ModuleList(nf.Block(cfg) for _ in range(cfg.future_tokens - 1))
+    model.g = nn.Parameter(torch.zeros(len(model.heads), cfg.width)) if cfg.concept_gate else None
+
+    # --adapt: the paper adapts a trained model to new text by training only its quantiser, and compares that with
+    # low-rank adapters (LoRA) of the same size.
+    if cfg.adapt != "full":
+        model.requires_grad_(False)
+    if cfg.adapt == "vq":
+        model.lm.quantiser.requires_grad_(True)
+    if cfg.adapt == "lora":
+        nf.add_lora(model.lm, parameters=sum(p.numel() for p in model.lm.quantiser.parameters()))
+
+
+def head_state(model: NCP, i: int, states: nf.States, cache: nf.Cache | None = None) -> Tensor:
+    """The state that predicts x_{t+i}, (B, T, D), for i from 2."""
+    z = states["z"]  # (B, T, D)
+    if model.g is not None:
+        concept = F.rms_norm(states["c_hat"], z.shape[-1:], eps=1e-6)  # (B, T, D)
+        z = z + model.g[i - 2].tanh() * concept  # the gate starts shut, at 0
+    return model.lm.norm(model.heads[i - 2](z, cache))
+
+
+def mtp_loss(model: NCP, states: nf.States, batch: nf.Batch) -> Tensor:
+    """The sum of the extra heads' cross-entropies, as in mtp.py."""
+    losses = []
+    for i in range(2, model.cfg.future_tokens + 1):
+        state = head_state(model, i, states)
+        losses.append(model.lm.head.cross_entropy(state, batch.ahead(i), batch.valid(i)))
+    return torch.stack(losses).sum()
+
+
+class AttnRes(nn.Module):
+    """Attention over depth: sum_i softmax_i(w . RMSNorm(v_i)) v_i, for tensors v_i, (B, T, D), and a query w."""
+
+    def __init__(self, D: int) -> None:
+        super().__init__()
+        self.w = nn.Parameter(torch.zeros(D))  # at 0 it takes the mean: the usual residual sum, but for its scale
+
+    def forward(self, history: list[Tensor]) -> Tensor:
+        scores = []
+        for v in history:
+            key = F.rms_norm(v, self.w.shape, eps=1e-6)  # or the largest tensor would win
+            scores.append(key @ self.w)  # (B, T)
+        return mix(torch.stack(scores, dim=-1).softmax(-1), history)
+
+
+class AttnResLink(nn.Module):
+    """Block Attention Residuals (arXiv 2603.15031), which the paper compares with IRC. It replaces a block's `r +`.
+
+    There is no running sum. `history` keeps the module's input and, apart, what each block wrote. Every attention and
+    every MLP reads a weighted mean of those that is its own. In that paper a "block" is a group of layers; ours has one
+    attention and one MLP, and `written` is its partial sum.
+    """
+
+    def __init__(self, cfg: Config, depth: int, earlier: list[int], inject: bool) -> None:
+        super().__init__()
+        self.before_mlp = AttnRes(cfg.width)
+        self.after_block = AttnRes(cfg.width)  # for the next block's attention, or for the module's output
+        self.cross = Link(cfg, depth, earlier, inject)  # the concept and the CRCs are added to what the block wrote
+
+    def forward(self, block: nf.Block, r: Tensor, history: list[Tensor], *options: Any) -> Tensor:
+        """What the block writes, in r's shape. `options` are the cache and the position ids."""
+        history = history.copy()  # it grows later, and a recomputation must see it as it is now
+        if block.recompute and torch.is_grad_enabled():  # --recompute, as in nf.Block
+            return checkpoint(self.sublayers, block, r, history, *options, use_reentrant=False)
+        return self.sublayers(block, r, history, *options)
+
+    def sublayers(
+        self, block: nf.Block, r: Tensor, history: list[Tensor], cache: nf.Cache | None, positions: Tensor | None
+    ) -> Tensor:
+        written = block.attention(block.attention_norm(r), cache, None, positions).to(r.dtype)
+        r = self.before_mlp([*history, written])
+        return written + block.mlp(block.mlp_norm(r))
 
 
 if __name__ == "__main__":

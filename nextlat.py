@@ -11,7 +11,7 @@ guess several tokens ahead.
     ntp    = E_t[ -log p(x_{t+1} | h_t) ]                                     (A)
     latent = E_t[ 1/d sum_i SmoothL1(sg[h_{t+i}], h^_{t+i}) ]                 (B)
     kl     = E_t[ 1/d sum_i KL( p_sg(. | sg[h_{t+i}]) || p_sg(. | h^_{t+i}) ) ]  (C)
-    loss   = ntp + 10 latent + 0.1 kl                                         at D = 1,536; see Config
+    loss   = ntp + 10 latent + 0.1 kl                                         at D = 1,536; see the end
 
     x_t, e_t  the token at position t, and its embedding
     h_t       the backbone's state, or "latent", after reading x_t: the output of its final norm
@@ -22,7 +22,7 @@ guess several tokens ahead.
     SmoothL1  half the squared error near zero, the absolute error beyond 1; averaged over channels
     KL        Kullback-Leibler divergence: how far the second distribution is from the first
     E_t       the mean over positions
-    B, T, D   rows in a batch, positions in a row, and the model's width
+    B, T, D   sequences in a batch, positions in one, and the model's width; V is the vocabulary's size
 
 The labels (A) to (C) and the defaults are HiLP's (arXiv 2608.05806), so hilp.py differs only by its upper level.
 """
@@ -38,8 +38,6 @@ from torch import Tensor, nn
 
 import nanofuture as nf
 
-PAPER_WIDTH = 1536  # at which HiLP's paper chose its weights and rates
-
 
 @dataclass
 class Config(nf.Config):
@@ -52,24 +50,12 @@ class Config(nf.Config):
     kl_weight: float = nf.flag(0.1, "weight of the KL between their next-token distributions")
 
     def __post_init__(self) -> None:
-        """Fits the unset flags to the width. At 1,536 channels they are HiLP's."""
         super().__post_init__()
-        share = self.width / PAPER_WIDTH
-        if self.latent_weight is None:  # SmoothL1 is a mean over channels: the fewer, the harder it pulls on each
-            self.latent_weight = 10 * share
-        if self.latent_lr is None:  # a narrow layer's weights are larger, by 1 / sqrt(share)
-            self.latent_lr = 1e-3 / share**0.5
+        scale_to_width(self)  # fills in the flags that are unset: see the end of this file
 
     @classmethod
     def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
-        """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
-        flags = {"latent_lr": 1e-3, "latent_weight": 10.0}  # tasks were tried at these only
-        if task.kind == "star":
-            # NextLat's authors roll out for two steps fewer than the path has nodes, and weigh all losses alike.
-            flags |= {"horizon": max(task.answer - 2, 1), "latent_weight": 1.0, "kl_weight": 1.0}
-            if size == "tiny":
-                flags["latent_lr"] = 3e-3  # the backbone's rate there
-        return flags
+        return tuned_for(task, size)  # see the end of this file
 
 
 class GluCross(nn.Module):
@@ -131,6 +117,19 @@ class MLPDynamics(nn.Module):
         return h + self.mlp(self.norm(x))  # (B, T, D)
 
 
+def kl_divergence(logits: Tensor, logits_hat: Tensor) -> Tensor:
+    """Eq. C at n positions, (n,), from the head's logits for the true and for the predicted states, each (n, V).
+
+    Eq. B weighs every channel of a state alike, but the head reads some directions far more than others. So a small
+    SmoothL1 can still hide a different next token. The KL weighs each error by what it does to that prediction.
+    """
+    sg_logits = logits.detach()  # or the true state could meet the KL by moving towards its prediction
+    log_p = sg_logits.log_softmax(-1)  # (n, V)
+    log_q = logits_hat.log_softmax(-1)  # (n, V)
+    p = log_p.exp()
+    return (p * (log_p - log_q)).sum(-1)  # KL(p || q)
+
+
 class NextLat(nf.Objective):
     cfg: Config
 
@@ -138,7 +137,7 @@ class NextLat(nf.Objective):
         super().__init__(cfg)
         self.lm = nf.Transformer(cfg)  # the backbone: all that ordinary sampling needs
         self.dynamics = MLPDynamics(cfg) if cfg.combine == "mlp" else Dynamics(cfg)
-        self.aux_lr = cfg.latent_lr  # the optimizer's rate for everything outside `lm`
+        self.aux_lr = cfg.latent_lr  # the learning rate of everything outside `lm`
 
     def forward(self, batch: nf.Batch) -> nf.Loss:
         cfg = self.cfg
@@ -154,7 +153,7 @@ class NextLat(nf.Objective):
 
             target = nf.shift(sg_h, i)  # position t now holds sg[h_{t+i}], (B, T, D)
             error = F.smooth_l1_loss(h_hat, target, reduction="none")  # (B, T, D)
-            # h_{t+i} is there to predict x_{t+i+1}, so it counts if that token is in t's row and document.
+            # h_{t+i} is there to predict x_{t+i+1}, so it counts if that token is in t's sequence and document.
             valid = batch.valid(i + 1, prompt=True)  # (B, T); a puzzle's unscored question has states to predict too
             errors.append(nf.masked_mean(error, valid))  # Eq. B
 
@@ -164,8 +163,8 @@ class NextLat(nf.Objective):
             student_valid = nf.shift(predicts_a_target, -i)  # the mask moves with it, and hides what wrapped round
             students.append((student, student_valid))
 
-        # Eq. A and Eq. C both need the logits of h, so one call gives both. It applies Eq. C's stop-gradients.
-        ntp, *kls = self.lm.head.cross_entropy_and_kl(h, batch.ahead(1), batch.valid(1), students)
+        # Eq. A and Eq. C both need the logits of h, so one call gives both. The head is frozen for the students: p_sg.
+        ntp, *kls = self.lm.head.cross_entropy_and_kl(h, batch.ahead(1), batch.valid(1), students, kl_divergence)
         latent = torch.stack(errors).mean()  # 1/d sum_i
         kl = torch.stack(kls).mean()
 
@@ -176,7 +175,7 @@ class NextLat(nf.Objective):
         """The training loop. Every command that trains runs this one, so an edit here takes effect."""
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
-            # Gradient accumulation: the batch comes in parts that fit in memory, each with its share of the whole.
+            # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
             for batch, share in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step
@@ -216,6 +215,31 @@ class NextLat(nf.Objective):
             h = self.lm.states(batch.inputs)["h"]  # (B, T, D)
             states.append(h[batch.valid(1)])  # (valid positions, D)
         return nf.latent_health("h", states)
+
+
+# Tuned defaults.
+
+PAPER_WIDTH = 1536  # at which HiLP's paper chose its weights and learning rates
+
+
+def scale_to_width(cfg: Config) -> None:
+    """Width-scaled hyperparameters. At 1,536 channels they are HiLP's."""
+    fraction = cfg.width / PAPER_WIDTH
+    if cfg.latent_weight is None:  # SmoothL1 is a mean over channels: the fewer, the harder it pulls on each
+        cfg.latent_weight = 10 * fraction
+    if cfg.latent_lr is None:  # a narrow layer's weights are larger, by 1 / sqrt(fraction)
+        cfg.latent_lr = 1e-3 / fraction**0.5
+
+
+def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
+    """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
+    flags = {"latent_lr": 1e-3, "latent_weight": 10.0}  # tasks were tried at these only
+    if task.kind == "star":
+        # NextLat's authors roll out for two steps fewer than the path has nodes, and weigh all losses alike.
+        flags |= {"horizon": max(task.answer - 2, 1), "latent_weight": 1.0, "kl_weight": 1.0}
+        if size == "tiny":
+            flags["latent_lr"] = 3e-3  # the backbone's learning rate there
+    return flags
 
 
 if __name__ == "__main__":

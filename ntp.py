@@ -8,8 +8,8 @@ next. Each of the other five scripts keeps this loss, and adds others that look 
     x_t      the token at position t
     h_t      the model's state after reading x_0 ... x_t: the output of its final norm
     p        the softmax of the logits that the head (nanoGPT's lm_head) makes from a state
-    E_t      the mean over a row's positions, and then over the rows
-    B, T, D  rows in a batch, positions in a row, and the model's width
+    E_t      the mean over a sequence's positions, and then over the sequences
+    B, T, D  sequences in a batch, positions in one, and the model's width
 """
 
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class NTP(nf.Objective):
         """The training loop. Every command that trains runs this one, so an edit here takes effect."""
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
-            # Gradient accumulation: the batch comes in parts that fit in memory, each with its share of the whole.
+            # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
             for batch, share in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step

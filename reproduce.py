@@ -11,10 +11,9 @@ Training flags, such as --steps or --device, apply to every run. --size replaces
 
 import argparse
 import contextlib
-import functools
 import io
 import math
-import shlex
+import runpy
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -23,25 +22,26 @@ from pydoc_data.topics import topics
 import torch
 
 import nanofuture as nf
-from nanofuture.lab import publishing, sweep
-from nanofuture.lab.experiment import Experiment, Grid, draw, fingerprint, tabulate, verdicts
-from nanofuture.lab.report import Row, as_json, figure, style, table
+from nanofuture.base.errors import Parser, need, one_line_errors
+from nanofuture.base.files import as_json, write_atomically
+from nanofuture.base.flags import as_words, spelled
+from nanofuture.config import GPU_SIZES, SIZES
+from nanofuture.lab import sweep
+from nanofuture.lab.experiment import Experiment
+from nanofuture.lab.keys import fingerprint
+from nanofuture.lab.report import Row, figure, style, table
+from nanofuture.lab.results import VERDICTS, draw, tabulate, verdicts
 from nanofuture.lab.schedule import Schedule, counted_flops
 from nanofuture.lab.search import refuse_both
-from nanofuture.runtime.config import GPU_SIZES, SIZES
-from nanofuture.runtime.device import pick_device
-from nanofuture.runtime.errors import Parser, need, one_line_errors
-from nanofuture.runtime.flags import as_words, spelled
-from nanofuture.runtime.folder import RunFolder, write_atomically
-from nanofuture.runtime.plan import with_data_defaults
-from nanofuture.runtime.scripts import shipped
+from nanofuture.train.device import pick_device
+from nanofuture.train.folder import RunFolder
+from nanofuture.train.scripts import Script, flag_parser, shipped
 
 HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE))  # the other scripts, in an installed copy too
-from bench import METHODS, parsed  # noqa: E402
-from claims import *  # noqa: E402, F403  (programs import its names from here too)
-from claims import EXPERIMENTS  # noqa: E402
+sys.path.insert(0, str(HERE))  # claims.py, in an installed copy too
+from claims import EXPERIMENTS, SIX  # noqa: E402
 
+METHODS = list(SIX.values())  # in the order of their colours
 SWEEP = """Any scripts, tuned alike, and judged against the first on fresh seeds. See docs/sweep.md.
 
     python reproduce.py sweep ntp "mine.py --weight 0.1" --grid lr=7e-3,1.3e-2,2.5e-2 --steps 300
@@ -58,12 +58,7 @@ COMPARED = {
 def flops_a_token(cls: type[nf.Objective], cfg: nf.Config) -> float:
     """Training a reverse model first is part of the cost, unless a finished one was reused."""
     own_teacher = getattr(cfg, "summary", None) == "revlm" and not getattr(cfg, "teacher", None)
-    return sum(counted_flops(model, cfg) for model in [cls, *[parsed("ntp")[0]] * own_teacher])
-
-
-def configured(words: list[str]) -> tuple[type[nf.Objective], nf.Config]:
-    cls, flags = parsed(shlex.join(words))
-    return cls, cls.config_class().sized(**with_data_defaults(cls.config_class(), flags))
+    return sum(counted_flops(model, cfg) for model in [cls, *[Script.of("ntp").objective] * own_teacher])
 
 
 def at_size(experiment: Experiment, size: str | None) -> Experiment:
@@ -83,23 +78,13 @@ def seeds_of(experiment: Experiment, args: argparse.Namespace) -> range:
 
 def schedule_of(experiment: Experiment, args: argparse.Namespace, typed: list[str]) -> Schedule:
     if args.jobs is None:
-        device = parsed(shlex.join(["ntp", *typed]))[1].get("device")
+        device = Script.of("ntp").flags(typed).get("device")
         kind = pick_device(device).type
         every_gpu = torch.cuda.device_count() if kind == "cuda" and device in (None, "cuda") else 1
         args.jobs = torch.get_num_threads() if kind == "cpu" else every_gpu
     counts = len(seeds_of(experiment, args)), args.jobs, experiment.tuning_seeds
     nf.Config.require(min(counts) >= 1, "--seeds, --tuning-seeds and --jobs must be at least 1")
     return Schedule(experiment, typed, args.out, args.jobs, corpora(experiment, args), flops_a_token)
-
-
-def trials(experiment: Experiment, args: argparse.Namespace, typed: list[str]) -> Grid:
-    """The experiment's runs, untuned."""
-    return schedule_of(experiment, args, typed).fresh(seeds_of(experiment, args))
-
-
-@functools.cache
-def flops_of(*words: str) -> float:
-    return flops_a_token(*configured([*words]))
 
 
 def corpora(experiment: Experiment, args: argparse.Namespace) -> dict[str, str]:
@@ -141,27 +126,27 @@ def little_and_rest(folder: Path) -> tuple[str, str]:
 
 
 def reproduce(args: argparse.Namespace, typed: list[str]) -> None:
-    experiment, flags = at_size(EXPERIMENTS[args.name], args.size), parsed(shlex.join(["ntp", *typed]))[1]
+    experiment, flags = at_size(EXPERIMENTS[args.name], args.size), Script.of("ntp").flags(typed)
     varied = {"--seed", "--data", "--resume", "--stop-at", "--init-from", *" ".join(experiment.rows.values()).split()}
     if refused := sorted(varied & set(map(spelled, flags)) - {"--steps"}):
         raise nf.UserError(f"{args.name} sets {refused[0]} itself; see --help for --seeds, --code and --prose")
     if "--adapt lora" in str(experiment.rows):
         need("eval", "peft")
-    if grid := getattr(args, "grid", None):
-        experiment = replace(experiment, grid=grid)
-        refuse_both(flags, grid)
+    if args.grid:
+        experiment = replace(experiment, grid=args.grid)
+        refuse_both(flags, args.grid)
     schedule, seeds = schedule_of(experiment, args, typed), seeds_of(experiment, args)
     schedule.announce(seeds)
-    if getattr(args, "dry_run", False):
+    if args.dry_run:
         return
-    runs, results = schedule.carry_out(seeds)
+    results = schedule.carry_out(seeds)
     text, stem = tabulate(experiment, results), args.out / "-".join(filter(None, [args.name, args.size]))
     if judged := verdicts(experiment, results):
-        text += "\n\n" + table(judged, publishing.VERDICTS)
+        text += "\n\n" + table(judged, VERDICTS)
     stem.with_suffix(".md").write_text(text + "\n", encoding="utf-8")
     stem.with_suffix(".json").write_text(as_json(results))
     print(text)
-    draw(experiment, runs, results, stem.with_suffix(".png"), METHODS)
+    draw(experiment, results, stem.with_suffix(".png"), METHODS)
 
 
 def add_shared_flags(parser: Parser, seeds: str) -> None:
@@ -174,17 +159,14 @@ def add_shared_flags(parser: Parser, seeds: str) -> None:
 
 
 def run_sweep(argv: list[str]) -> None:
-    layout = argparse.RawDescriptionHelpFormatter
-    parser = Parser("reproduce.py sweep", description=SWEEP, formatter_class=layout, allow_abbrev=False)
+    parser = Parser("reproduce.py sweep", description=SWEEP)
     parser.add_argument("rows", nargs="*", metavar="ROW", help="a method or a script's path, quoted with its own flags")
     add_shared_flags(parser, seeds="5")
     parser.add_argument("--tuning-seeds", type=int, default=1, metavar="N", help="for each setting (default: 1)")
     parser.add_argument("--equal", choices=["tokens", "flops"], help="give each row the steps that the first's buy")
     parser.add_argument("--figure", type=Path, metavar="FILE", help="also write the figure here: .png, .svg or .pdf")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    training = Parser(allow_abbrev=False, add_help=False)
-    nf.Config.add_flags(training)
-    flags, rest = training.parse_known_args(argv)
+    flags, rest = flag_parser(nf.Config, add_help=False).parse_known_args(argv)
     out = ["--out", vars(flags).pop("out")] if "out" in flags else []  # the sweep's folder, not a run's
     args, unknown = parser.parse_known_intermixed_args([*rest, *out])
     for word in unknown[:1]:
@@ -196,18 +178,19 @@ def run_sweep(argv: list[str]) -> None:
     experiment = sweep.as_experiment(args.rows, args.grid, args.equal, args.tuning_seeds)
     with contextlib.redirect_stdout(sys.stderr):  # a script may print as it is imported and metered
         schedule, seeds = schedule_of(experiment, args, as_words(vars(flags))), seeds_of(experiment, args)
-        metric = sweep.check(schedule)
+        sweep.check(schedule)
         schedule.announce(seeds)
         if len(seeds) < 2:
             nf.notice("one seed gives no interval, so every verdict will be: within noise")
         if args.dry_run:
             return
-        findings = sweep.judge(schedule.carry_out(seeds)[1], metric, experiment)
-    (args.out / "sweep.md").write_text(sweep.markdown(findings) + "\n", encoding="utf-8")
-    (args.out / "sweep.json").write_text(as_json(findings))
-    print(as_json(findings) if args.json else sweep.markdown(findings))
+        results = schedule.carry_out(seeds)
+    text, findings = sweep.markdown(experiment, results), as_json(sweep.findings(experiment, results))
+    (args.out / "sweep.md").write_text(text + "\n", encoding="utf-8")
+    (args.out / "sweep.json").write_text(findings)
+    print(findings if args.json else text)
     for path in filter(None, [args.out / "sweep.png", args.figure]):
-        sweep.draw(findings, path, METHODS)
+        draw(experiment, results, path, METHODS, dpi=300)
 
 
 def compare(folders: list[str], path: Path) -> list[Row]:
@@ -224,7 +207,7 @@ def compare(folders: list[str], path: Path) -> list[Row]:
             nf.notice(f"{run.folder} started from {earlier}, whose tokens, FLOPs and seconds are not counted")
         cost = math.nan  # for a method file that lives elsewhere
         if scripts[-1] in shipped():
-            cls = parsed(scripts[-1])[0]
+            cls = Script.of(scripts[-1]).objective
             cost = flops_a_token(cls, cls.config_class().sized(**run.flags(cls)))
         before = teacher.lines()[-1]["seconds"] if teacher.log.exists() else 0
         curves.append([line | {"FLOPs": cost * line["tokens"], "seconds": line["seconds"] + before} for line in lines])
@@ -244,7 +227,7 @@ def compare(folders: list[str], path: Path) -> list[Row]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+    parser = Parser(description=__doc__)
     parser.add_argument("name", nargs="?", choices=[*EXPERIMENTS, "sweep", "compare", "publish"])
     parser.add_argument("--size", choices=SIZES, help="this size, with the papers' settings where they are known")
     add_shared_flags(parser, seeds="the experiment's own")
@@ -265,7 +248,9 @@ def main(argv: list[str] | None = None) -> None:
         elif args.name == "compare":
             print(table(compare(rest, args.out / "compare.png"), COMPARED))
         elif args.name == "publish":
-            publishing.publish(EXPERIMENTS, rest, args.out, HERE / "docs/results.md", METHODS)
+            page, publisher = HERE / "docs/results.md", HERE / "docs/publish.py"
+            nf.Config.require(publisher.is_file(), f"publish writes to {page}, which only a checkout has")
+            runpy.run_path(str(publisher))["publish"](EXPERIMENTS, rest, args.out, page, METHODS)
         else:
             reproduce(args, rest)
 

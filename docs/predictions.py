@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import nanofuture as nf
-from nanofuture.inference.inspection.view import Item
+from nanofuture.infer.inspection.view import Item
 from nanofuture.lab.report import PALETTE, figure
-from nanofuture.runtime.scripts import objective_in, shipped
+from nanofuture.train.scripts import objective_in, shipped
 
 READ, AHEAD = "    def __init__", "(self, name):\n"
 SAYS = {

@@ -21,7 +21,7 @@ others start as one learned vector, the mask, and slot j comes out as the guess 
     p           the softmax of the logits that the target's own head makes from a state
     w, gamma    a guess only counts if all before it were right, so the early ones weigh more; gamma says how much
     E_t         the mean over N positions of each row, drawn at random
-    B, T, D, C  rows in a batch, positions in a row, the model's width, and the channels in one attention head
+    B, T, D, C  sequences in a batch, positions in one, the model's width, and the channels in one attention head
 
 With an NCP run, --concept-gate also adds g norm(c^) to every slot in every layer. c^ is what the concept module made
 of the last chunk that is complete at t, and the gate g starts at zero.
@@ -67,13 +67,9 @@ class Config(nf.Config):
 
 
 def rotate(x: Tensor, positions: Tensor) -> Tensor:
-    """RoPE as in nanofuture/model.py, but at any positions: x is (B, heads, n, C), and positions (B, n)."""
-    C = x.size(-1)
-    frequencies = 10_000 ** (-torch.arange(0, C, 2, device=x.device) / C)  # (C/2,)
-    angles = positions[:, None, :, None] * frequencies  # (B, 1, n, C/2)
-    cos, sin = angles.cos(), angles.sin()
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    """The backbone's RoPE, for x, (B, heads, n, C), at positions (B, n)."""
+    cos, sin = nf.rope_angles(positions, x.size(-1))  # each (B, n, 1, C)
+    return nf.rotate(x.transpose(1, 2), cos, sin).transpose(1, 2)
 
 
 class Layer(nn.Module):
@@ -201,7 +197,7 @@ class BlockDrafter(nf.Objective):
         """The training loop. Every command that trains runs this one, so an edit here takes effect."""
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
-            # Gradient accumulation: the batch comes in parts that fit in memory, each with its share of the whole.
+            # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
             for batch, share in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step

@@ -13,7 +13,7 @@ bag of words (fsp.py) that remembers the order, and needs no extra block.
     y           the target scores. After their softmax, each step further ahead weighs 1/e as much
     U           the second unembedding
     ntp, E_t    the next-token loss, and the mean over positions
-    B, T, D, V  rows in a batch, positions in a row, the model's width, and the size of the vocabulary
+    B, T, D, V  sequences in a batch, positions in one, the model's width, and the size of the vocabulary
 """
 
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ def ranking(batch: nf.Batch, W: int) -> tuple[Tensor, Tensor]:
     """The next W tokens, and y for each. Both are (B, T, W): all other tokens weigh nothing, so no V is needed."""
     j = torch.arange(1, W + 1, device=batch.tokens.device)  # (W,)
     upcoming = batch.ahead(j)  # x_{t+j}, (B, T, W)
-    counts = batch.valid(j)  # False beyond t's row or document, (B, T, W)
+    counts = batch.valid(j)  # False beyond t's sequence or document, (B, T, W)
 
     # A token is ranked where it first appears: in "a b a c", the second a does not count.
     for gap in range(1, W):
@@ -76,7 +76,7 @@ class TOP(nf.Objective):
         """The training loop. Every command that trains runs this one, so an edit here takes effect."""
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
-            # Gradient accumulation: the batch comes in parts that fit in memory, each with its share of the whole.
+            # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
             for batch, share in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step

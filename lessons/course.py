@@ -10,9 +10,9 @@ import matplotlib.pyplot as plt
 import torch
 
 import nanofuture as nf
-from nanofuture.corpora.opening import corpus_of
 from nanofuture.lab.report import PALETTE
-from nanofuture.runtime.folder import RunFolder
+from nanofuture.train.folder import RunFolder
+from nanofuture.train.settings import corpus_of
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [os.getcwd(), str(ROOT)]  # a lesson's own mine.py comes before one that is beside the scripts

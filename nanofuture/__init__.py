@@ -1,35 +1,47 @@
 """What the objectives share. A script needs only the names below.
 
-To learn how it works, read batch.py, model.py, losses.py, optim.py and objective.py. The subfolders can stay closed.
+To learn how it works, read batch.py, model.py, losses.py, optim.py and objective.py; config.py lists the flags.
+The subfolders can stay closed. `nf.train` is the function, so reach that folder with `from nanofuture.train import`.
 """
 
+from nanofuture.base.errors import UserError, notice
+from nanofuture.base.flags import flag
 from nanofuture.batch import Batch, look_ahead, masked_mean, shift
-from nanofuture.corpora.corpus import Corpus
-from nanofuture.corpora.tasks import Task
-from nanofuture.corpora.tokenizer import Tokenizer
-from nanofuture.inference.decode import Sampler, generate
-from nanofuture.inference.evaluate import latent_health
-from nanofuture.inference.inspection.reading import inspect
-from nanofuture.inference.inspection.view import View
+from nanofuture.cli.inspection import inspect
+from nanofuture.cli.main import main
+from nanofuture.config import Config
+from nanofuture.data.corpus import Corpus
+from nanofuture.data.tasks import Task
+from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.infer.decode import Sampler, generate
+from nanofuture.infer.evaluate import latent_health
+from nanofuture.infer.inspection.view import View
 from nanofuture.losses import Unembedding, with_gradients
-from nanofuture.model import Block, Cache, LanguageModel, RMSNorm, States, SwiGLU, Transformer, linear
+from nanofuture.model import (
+    Block,
+    Cache,
+    LanguageModel,
+    RMSNorm,
+    States,
+    SwiGLU,
+    Transformer,
+    linear,
+    position_ids,
+    rope_angles,
+    rotate,
+)
 from nanofuture.objective import Ahead, Loss, Objective
 from nanofuture.optim import Optimizer, clip_gradients, schedule
-from nanofuture.runtime.cli import main
-from nanofuture.runtime.config import Config
-from nanofuture.runtime.errors import UserError, notice
-from nanofuture.runtime.flags import flag
-from nanofuture.runtime.folder import load, progress
-from nanofuture.runtime.loop import Run
-from nanofuture.runtime.lora import add_lora
-from nanofuture.runtime.released.paths import old_module as __getattr__  # noqa: F401
-from nanofuture.runtime.scripts import build_lm
-from nanofuture.runtime.training import train, train_first
+from nanofuture.train.folder import load, progress
+from nanofuture.train.loop import Run
+from nanofuture.train.lora import add_lora
+from nanofuture.train.scripts import build_lm
+from nanofuture.train.training import train, train_first
 
 __all__ = [
     "Ahead", "Batch", "Block", "Cache", "Config", "Corpus", "LanguageModel", "Loss", "Objective", "Optimizer",
     "RMSNorm", "Run", "Sampler", "States", "SwiGLU", "Task", "Tokenizer", "Transformer", "Unembedding", "UserError",
     "View", "add_lora", "build_lm", "clip_gradients", "flag", "generate", "inspect", "latent_health", "linear", "load",
-    "look_ahead", "main", "masked_mean", "notice", "progress", "schedule", "shift", "train", "train_first",
-    "with_gradients",
+    "look_ahead", "main", "masked_mean", "notice", "position_ids", "progress", "rope_angles", "rotate", "schedule",
+    "shift", "train", "train_first", "with_gradients",
 ]  # fmt: skip

@@ -3,11 +3,11 @@
 import runpy
 import sys
 
-from nanofuture.runtime.scripts import shipped as scripts
+from nanofuture.train.scripts import shipped
 
 
 def run() -> None:
-    found = {name: path for name, path in scripts().items() if b"__main__" in path.read_bytes()}
+    found = {name: path for name, path in shipped().items() if b"__main__" in path.read_bytes()}
     name = sys.argv[1].removesuffix(".py") if len(sys.argv) > 1 else "--help"
     usage = f"usage: nanofuture {{{','.join(found)}}} [--help] ..."
     if name in ("-h", "--help"):

@@ -40,15 +40,16 @@ def shares(valid: Tensor, dtype: torch.dtype) -> Tensor:
 
     Every row weighs the same, so the loss does not depend on how a batch is cut into micro-batches.
     """
+    dtype = torch.promote_types(dtype, torch.float32)  # bf16 is too coarse for a long sum
     count = valid.sum(1, keepdim=True).clamp(min=1)  # (B, 1); a row with no valid position adds zero
     return valid.to(dtype) / (count * len(valid))
 
 
 def masked_mean(x: Tensor, valid: Tensor) -> Tensor:
     """E_t[x] in the equations: the mean of x, (B, T) or (B, T, channels), where `valid`, (B, T), is True."""
-    dtype = torch.promote_types(x.dtype, torch.float32)  # bf16 is too coarse for a long sum
-    per_position = x.reshape(*valid.shape, -1).mean(-1, dtype=dtype)  # (B, T)
-    return (per_position * shares(valid, dtype)).sum()
+    weights = shares(valid, x.dtype)  # (B, T)
+    per_position = x.reshape(*valid.shape, -1).mean(-1, dtype=weights.dtype)  # (B, T)
+    return (per_position * weights).sum()
 
 
 def _send(x: Tensor, device: torch.device | str) -> Tensor:

@@ -3,7 +3,7 @@
 A root-mean-square norm replaces LayerNorm, a rotation the position embeddings, and a gated MLP the GELU one. Queries
 and keys are normalised, several query heads share a key and a value, and there are no biases.
 
-    B  rows in a batch            D  width (cfg.width; nanoGPT's n_embd)     C  channels in one attention head
+    B  sequences in a batch       D  width (cfg.width; nanoGPT's n_embd)     C  channels in one attention head
     T  positions (cfg.seq_len)    V  vocabulary (cfg.vocab_size)             cfg  the flags: see --help
 """
 
@@ -15,11 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nanofuture.fast.attention import fast_attend
-from nanofuture.fast.norm import cpu_rms_norm, suits_cpu_kernel
+from nanofuture.config import Config
+from nanofuture.fast.norm import quicker
 from nanofuture.fast.products import Linear
 from nanofuture.losses import Unembedding
-from nanofuture.runtime.config import Config
 
 EPS = 1e-6  # keeps RMSNorm from dividing by zero
 ROPE_BASE = 10_000.0
@@ -60,10 +59,11 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if suits_cpu_kernel(x, weight):  # the same result as the last line, in fewer passes over x
-            return cpu_rms_norm(x, weight, EPS)
-        return F.rms_norm(x, weight.shape, weight.to(x.dtype), EPS)
+        weight: Tensor = self.weight
+        if weight.dtype != x.dtype:  # under mixed precision
+            weight = weight.to(x.dtype)
+        norm = quicker(F.rms_norm)  # the same function, with a faster kernel on a CPU; any other is left as it is
+        return norm(x, weight.shape, weight, eps=EPS)
 
 
 class SwiGLU(nn.Module):
@@ -82,9 +82,30 @@ class SwiGLU(nn.Module):
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     """softmax(q k^T / sqrt(C)) v, causal unless a mask is given. q is (B, heads, T, C); k, v may have fewer heads."""
     T, S = q.size(2), k.size(2)  # how many queries, and how many keys
-    if mask is None and S > T:  # with a cache, the queries are the last T of S positions
+    if mask is None and S > T > 1:  # with a cache, the queries are the last T of S positions; a lone one sees them all
         mask = torch.ones(T, S, dtype=torch.bool, device=q.device).tril(S - T)
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=k.size(1) < q.size(1))
+    group = q.size(1) // k.size(1)  # query heads for each key head
+    if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
+        # Flash attention takes neither a mask nor fp32, and CUDA's other fast kernel takes no groups.
+        k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None and S == T, enable_gqa=group > 1)
+
+
+def rope_angles(positions: Tensor, C: int) -> tuple[Tensor, Tensor]:
+    """The cosines and signed sines that `rotate` needs, each (..., T, 1, C), for position ids (..., T)."""
+    frequencies = ROPE_BASE ** (-torch.arange(0, C, 2, device=positions.device) / C)  # (C/2,)
+    angles = positions[..., None, None] * frequencies  # (..., T, 1, C/2)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary position embedding (RoPE): channels i and i + C/2 turn, as a pair, by an angle that grows with t.
+
+    The product of a query and a key then depends on their distance, and not on where they are. x is (B, T, heads, C).
+    """
+    partner = x.roll(x.size(-1) // 2, dims=-1)  # each channel's other half
+    return torch.addcmul(x * cos, partner, sin)  # x cos + partner sin
 
 
 class Attention(nn.Module):
@@ -102,21 +123,11 @@ class Attention(nn.Module):
         self.per_head = cfg.qk_norm == "head"
         self.q_norm = RMSNorm(C if self.per_head else cfg.heads * C)
         self.k_norm = RMSNorm(C if self.per_head else cfg.kv_heads * C)
-        frequencies = ROPE_BASE ** (-torch.arange(0, C, 2) / C)  # (C/2,)
-        angles = torch.outer(torch.arange(cfg.seq_len), frequencies)[:, None]  # (T, 1, C/2)
-        self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], -1), persistent=False)  # (T, 1, C)
-        self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], -1), persistent=False)
+        cos, sin = rope_angles(torch.arange(cfg.seq_len), C)  # for the usual positions, each (T, 1, C)
+        self.register_buffer("cos", cos, persistent=False)
+        self.register_buffer("sin", sin, persistent=False)
 
-    def rotate(self, x: Tensor, start: int) -> Tensor:
-        """Rotary position embedding (RoPE): channels i and i + C/2 turn, as a pair, by an angle that grows with t.
-
-        The product of a query and a key then depends on their distance, and not on where they are.
-        """
-        positions = slice(start, start + x.size(1))
-        partner = x.roll(self.head_dim // 2, dims=-1)  # each channel's other half
-        return torch.addcmul(x * self.cos[positions], partner, self.sin[positions])  # x cos + partner sin
-
-    def forward(self, x: Tensor, cache: Cache | None, mask: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, cache: Cache | None, mask: Tensor | None, positions: Tensor | None = None) -> Tensor:
         B, T, _ = x.shape
         qkv = self.qkv(x).view(B, T, -1, self.head_dim)
         q, k, v = qkv.split(self.heads, dim=2)  # each (B, T, its heads, C)
@@ -126,15 +137,18 @@ class Attention(nn.Module):
         else:  # --qk-norm layer: over all heads at once
             q = self.q_norm(q.flatten(2)).view_as(q)
             k = self.k_norm(k.flatten(2)).view_as(k)
-        start = cache.length if cache else 0
-        q = self.rotate(q, start).to(v.dtype)
-        k = self.rotate(k, start).to(v.dtype)
+        if positions is None:
+            start = cache.length if cache else 0
+            cos, sin = self.cos[start : start + T], self.sin[start : start + T]
+        else:
+            cos, sin = rope_angles(positions, self.head_dim)
+        q = rotate(q, cos, sin).to(v.dtype)
+        k = rotate(k, cos, sin).to(v.dtype)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, heads, T, C)
         if cache:
             k = cache.extend((self, "k"), k)
             v = cache.extend((self, "v"), v)
-        attention = fast_attend if cache or x.is_cuda else attend  # equal results; the first reuses its masks
-        y = attention(q, k, v, mask)  # (B, heads, T, C)
+        y = attend(q, k, v, mask)  # (B, heads, T, C)
         return self.out(y.transpose(1, 2).flatten(2))  # (B, T, D)
 
 
@@ -152,15 +166,29 @@ class Block(nn.Module):
         self.mlp = SwiGLU(cfg.width, cfg.ffn, cfg.width, out_std, std)  # cfg.ffn: the width inside it
         self.recompute = cfg.recompute
 
-    def forward(self, x: Tensor, cache: Cache | None = None, mask: Tensor | None = None) -> Tensor:
-        """`mask`, (B, 1, T, T) and True where attention is allowed, replaces the causal one."""
-        if self.recompute and torch.is_grad_enabled() and not cache:  # keep only x, and run again in the backward
-            return checkpoint(self.sublayers, x, None, mask, use_reentrant=False)
-        return self.sublayers(x, cache, mask)
+    def forward(
+        self, x: Tensor, cache: Cache | None = None, mask: Tensor | None = None, positions: Tensor | None = None
+    ) -> Tensor:
+        """Two options change what attends to what:
 
-    def sublayers(self, x: Tensor, cache: Cache | None, mask: Tensor | None) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), cache, mask)
+        mask       (B, 1, T, T), True where attention is allowed; unset: causal
+        positions  (T,) or (B, T), each token's position id; unset: 0, 1, 2, ...
+        """
+        if self.recompute and torch.is_grad_enabled() and not cache:  # keep only x, and run again in the backward
+            return checkpoint(self.sublayers, x, None, mask, positions, use_reentrant=False)
+        return self.sublayers(x, cache, mask, positions)
+
+    def sublayers(self, x: Tensor, cache: Cache | None, mask: Tensor | None, positions: Tensor | None) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), cache, mask, positions)
         return x + self.mlp(self.mlp_norm(x))
+
+
+def position_ids(tokens: Tensor, cache: Cache | None, positions: Tensor | None) -> Tensor:
+    """`positions` if they are given. Otherwise 0, 1, 2, ..., (T,), which in decoding go on from the cache."""
+    if positions is not None:
+        return positions
+    start = cache.length if cache else 0
+    return torch.arange(start, start + tokens.size(1), device=tokens.device)
 
 
 class LanguageModel(nn.Module):
@@ -173,15 +201,17 @@ class LanguageModel(nn.Module):
         """With a cache, `tokens` stand at positions `cache.length` onward, and the caller advances the length."""
         raise NotImplementedError
 
-    def forward(self, tokens: Tensor, cache: Cache | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, cache: Cache | None = None, **options: Tensor) -> Tensor:
         """Tokens (B, T) to logits (B, T, V). Training calls `states` instead, since its losses start from there."""
-        h = self.states(tokens, cache)[self.reads]
+        h = self.states(tokens, cache, **options)[self.reads]
         if cache:
             cache.length += tokens.size(1)
         return self.head(h)
 
 
 class Transformer(LanguageModel):
+    """`mask` and `positions` are as in `Block`."""
+
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.head = Unembedding(cfg, cfg.width)  # nanoGPT's lm_head
@@ -194,14 +224,42 @@ class Transformer(LanguageModel):
         self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.layers))
         self.norm = RMSNorm(cfg.width)
 
-    def trunk(self, tokens: Tensor, cache: Cache | None = None, mask: Tensor | None = None) -> Tensor:
-        """z, (B, T, D): everything but the last block. Extra heads branch off here."""
-        x = self.embed(tokens)
+    def embed_input(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """What the first block reads, (B, T, D), in all six scripts.
+
+        This is where nanoGPT adds its position embeddings, wpe(positions). RoPE needs nothing here.
+        """
+        return self.embed(tokens)
+
+    def trunk(
+        self,
+        tokens: Tensor,
+        cache: Cache | None = None,
+        mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        layers: list[Tensor] | None = None,
+    ) -> Tensor:
+        """z, (B, T, D): everything but the last block. Extra heads branch off here. `layers` collects block inputs."""
+        x = self.embed_input(tokens, position_ids(tokens, cache, positions))
         for block in list(self.blocks)[:-1]:
-            x = block(x, cache, mask)
+            if layers is not None:
+                layers.append(x)
+            x = block(x, cache, mask, positions)
         return x
 
-    def states(self, tokens: Tensor, cache: Cache | None = None, mask: Tensor | None = None) -> States:
-        z = self.trunk(tokens, cache, mask)
-        h = self.norm(self.blocks[-1](z, cache, mask))
-        return {"z": z, "h": h}
+    def states(
+        self,
+        tokens: Tensor,
+        cache: Cache | None = None,
+        mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        every_layer: bool = False,
+    ) -> States:
+        """With `every_layer`, also "layers": the first block's input, then each block's output, (layers+1, B, T, D)."""
+        layers: list[Tensor] = []
+        z = self.trunk(tokens, cache, mask, positions, layers if every_layer else None)
+        x = self.blocks[-1](z, cache, mask, positions)
+        states = {"z": z, "h": self.norm(x)}
+        if every_layer:
+            states["layers"] = torch.stack([*layers, z, x])
+        return states

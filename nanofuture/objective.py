@@ -1,19 +1,21 @@
-"""What a script provides. Only `lm` and `forward` are required; the rest have the defaults below."""
+"""What a script provides. Only `lm` and `forward` are required; the rest have the defaults below.
 
+The hooks are handed an nf.Run, an nf.Corpus or an nf.View. Those are built on this file, so here their type is Any.
+"""
+
+import inspect
 from collections.abc import Callable, Iterator
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor, nn
 
+from nanofuture.base.errors import UserError
+from nanofuture.base.flags import complete
 from nanofuture.batch import Batch
-from nanofuture.corpora.corpus import Corpus
-from nanofuture.inference.inspection.view import View
+from nanofuture.config import Config
 from nanofuture.model import Cache, LanguageModel, States, Transformer
 from nanofuture.optim import Optimizer, clip_gradients, schedule
-from nanofuture.runtime.config import Config
-from nanofuture.runtime.errors import UserError
-from nanofuture.runtime.loop import Run
-from nanofuture.runtime.slips import find_config
 
 Loss = tuple[Tensor, dict[str, Tensor]]  # what is minimised, and the terms to log, by name
 Ahead = Callable[[int], Tensor]  # from k to the tokens x_{t+k}, (B, T), as `Batch.ahead` does
@@ -31,15 +33,15 @@ class Objective(nn.Module):
     def forward(self, batch: Batch) -> Loss:
         raise NotImplementedError
 
-    def fit(self, run: Run) -> None:
+    def fit(self, run: Any) -> None:
         """The training loop, for a script that has none of its own. `run` does what surrounds it in nanoGPT's train.py:
 
         run.steps(optimizer)     counts on from the last checkpoint; it saves and restores any PyTorch optimizer
-        run.micro_batches(step)  get_batch, cut into parts of --micro-batch rows, each with its share of the batch
+        run.micro_batches(step)  get_batch, cut into parts of --micro-batch sequences, each with its fraction
         run.autocast()           mixed precision, if --dtype is bfloat16
         run.model(batch)         calls `forward`; under torchrun, through DistributedDataParallel (DDP), which
                                  averages the gradients of all processes during the step's last backward
-        run.record(...)          adds a micro-batch's figures to the step's
+        run.record(...)          adds a micro-batch's losses to the step's
         run.finish(step, norm)   logs, validates and saves, whichever is due
         """
         optimizer = Optimizer(self)
@@ -54,7 +56,7 @@ class Objective(nn.Module):
             optimizer.zero_grad()
             run.finish(step, norm)
 
-    def prepare(self, corpus: Corpus) -> None:
+    def prepare(self, corpus: Any) -> None:
         """Runs once, before the first step. Keep what it finds in parameters or buffers, which are saved."""
 
     def draft(self, states: States, ahead: Ahead, cache: Cache | None = None) -> Iterator[Tensor]:
@@ -67,13 +69,13 @@ class Objective(nn.Module):
         return iter(())
 
     def evaluate(self, batches: list[Batch]) -> dict[str, float]:
-        """Extra figures for the log, from a sample of the validation split."""
+        """Extra metrics for the log, from a sample of the validation split."""
         return {}
 
-    def inspect(self, batch: Batch, view: View) -> None:
+    def inspect(self, batch: Batch, view: Any) -> None:
         """For the `inspect` command: add to `view` what this objective predicts beyond the next token.
 
-        `batch` has one row. The shortest panel is `view.guess("two ahead", logits, ahead=2)`, for logits (1, T, V).
+        `batch` has one sequence. The shortest use is `view.guess("two ahead", logits, ahead=2)`, for logits (1, T, V).
         """
 
     def language_model(self, head: str = "ntp") -> LanguageModel:
@@ -88,5 +90,12 @@ class Objective(nn.Module):
 
     @classmethod
     def config_class(cls) -> type[Config]:
-        """The class of the constructor's `cfg`. Its fields are the script's flags."""
-        return find_config(cls)
+        """The script's flags: the annotation of the constructor's `cfg`, or else the `Config` in its file."""
+        for constructor in (vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)):
+            name = [*inspect.signature(constructor).parameters, "cfg"][1]
+            config = get_type_hints(constructor).get(name) or getattr(constructor, "__globals__", {}).get("Config")
+            if isinstance(config, type) and issubclass(config, Config):
+                return complete(config)
+            if config is not None:
+                raise UserError(f"{cls.__name__}'s `{name}` must be of a class declared as: class Config(nf.Config)")
+        return Config

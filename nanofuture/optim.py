@@ -1,15 +1,17 @@
 """From gradients to new weights: clipping, the learning-rate schedule, AdamW, and Muon, an optimizer for matrices."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nanofuture.fast.optim import fused_adamw, stacked_muon
+from nanofuture.config import Config
+from nanofuture.fast.compiling import autocast
+from nanofuture.fast.optim import fused_adamw, is_adamw, quickest_form, worth_fusing
 from nanofuture.losses import Unembedding
 from nanofuture.model import Attention, Transformer
-from nanofuture.runtime.config import Config
 
 BETAS = (0.9, 0.95)  # AdamW: how slowly its running means of the gradient, and of its square, forget
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # a, b and c in `orthogonalise`
@@ -18,7 +20,7 @@ State = dict[str, Tensor]  # what the optimizer remembers about one parameter
 
 
 def schedule(cfg: Config, step: int) -> float:
-    """The share of the peak learning rate at step 0, 1, ...: a linear rise, a plateau, a linear fall."""
+    """The fraction of the peak learning rate at step 0, 1, ...: a linear rise, a plateau, a linear fall."""
     rise = (step + 1) / max(cfg.warmup * cfg.steps, 1)
     fall = (cfg.steps - step) / max(cfg.decay * cfg.steps, 1)
     return min(rise, 1.0, fall)
@@ -35,21 +37,30 @@ def clip_gradients(model: nn.Module, limit: float) -> Tensor:
 
 def adamw_update(gradient: Tensor, state: State) -> Tensor:
     """Each weight moves by the running mean of its gradient, over that gradient's typical size."""
-    steps = state["steps"].add_(1).item()
-    state["mean"].lerp_(gradient, 1 - BETAS[0])  # lerp_ moves that share of the way towards the gradient
+    steps = state["steps"].add_(1)
+    state["mean"].lerp_(gradient, 1 - BETAS[0])  # lerp_ moves that fraction of the way towards the gradient
     state["square"].lerp_(gradient.square(), 1 - BETAS[1])
     mean = state["mean"] / (1 - BETAS[0] ** steps)  # both began at zero, and this makes up for it
     square = state["square"] / (1 - BETAS[1] ** steps)
     return mean / (square.sqrt() + 1e-8)
 
 
-def muon_update(gradient: Tensor, state: State, momentum: float, piece: Shape) -> Tensor:
-    """Momentum, evened out so that a matrix learns in every direction at once, not only in its few strongest."""
-    state["mean"].lerp_(gradient, 1 - momentum)
-    direction = gradient.lerp(state["mean"], momentum)  # Nesterov's form of momentum
-    pieces = direction.view(-1, *piece)  # mostly one: the whole matrix
+def muon_update(
+    gradients: list[Tensor], states: list[State], momentum: float, piece: Shape, even_out: Callable
+) -> Tensor:
+    """Momentum, evened out so that a matrix learns in every direction at once, not only in its few strongest.
+
+    It takes all the matrices of one shape together, and returns an update for each of their pieces.
+    `even_out` is `orthogonalise`, below.
+    """
+    directions = []
+    for gradient, state in zip(gradients, states):
+        state["mean"].lerp_(gradient, 1 - momentum)
+        directions.append(gradient.lerp(state["mean"], momentum))  # Nesterov's form of momentum
+    pieces = torch.cat(directions).view(-1, *piece)  # (n, rows, columns); a piece is mostly a whole matrix
+    del directions  # their memory is needed
     scale = 0.2 * max(piece) ** 0.5  # the size of an AdamW update, so that one --lr serves both
-    return scale * orthogonalise(pieces).reshape(gradient.shape)
+    return scale * even_out(pieces)
 
 
 def orthogonalise(G: Tensor) -> Tensor:
@@ -60,19 +71,27 @@ def orthogonalise(G: Tensor) -> Tensor:
     X = G / G.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
     for _ in range(5):
         A = X @ X.mT
-        X = a * X + (b * A + c * A @ A) @ X
+        B = torch.baddbmm(A, A, A, beta=b, alpha=c)  # b A + c A A
+        X = torch.baddbmm(X, B, X, beta=a)  # a X + B X
     return X
 
 
+def descend(p: Tensor, update: Tensor, lr: float, decay: float) -> None:
+    """p <- p - lr (update + decay p). Weight decay is kept apart from the gradient, which is the W in AdamW."""
+    p.mul_(1 - lr * decay)
+    p.sub_(update, alpha=lr)
+
+
+def adamw_step(p: Any, state: State, lr: float, decay: float) -> None:
+    descend(p, adamw_update(p.grad, state), lr, decay)
+
+
 class Optimizer:
-    """AdamW for an Objective. With --optimizer muon, the matrices of its linear layers take Muon instead.
+    """AdamW for an Objective. With --optimizer muon, the matrices of its linear layers take Muon instead."""
 
-    By default it updates many tensors in one call, through fast/optim.py; `fast=False` runs the functions above.
-    """
-
-    def __init__(self, model: Any, fast: bool = True) -> None:
+    def __init__(self, model: Any) -> None:
+        self.model, self.cfg = model, model.cfg
         cfg = model.cfg
-        self.cfg, self.fast = cfg, fast
         modules, backbone = list(model.modules()), set(model.lm.parameters())
         embeddings = {m.weight for m in modules if isinstance(m, nn.Embedding | Unembedding)}
         untied = {m.embed.weight for m in modules if isinstance(m, Transformer) and not cfg.tie}
@@ -99,27 +118,39 @@ class Optimizer:
                 self.groups[lr, decay, None].append(name)
                 self.state[name] |= {"square": torch.zeros_like(p), "steps": p.new_zeros((), dtype=torch.float32)}
 
+        # Two shortcuts, each taken only if it gives what the functions above give: an edit to those turns it off.
+        # Oblong matrices are orthogonalised in fewer FLOPs, and large tensors take PyTorch's own AdamW kernel.
+        self.even_out = quickest_form(orthogonalise, NEWTON_SCHULZ)
+        self.fused = {name for name, p in self.parameters.items() if "square" in self.state[name] and worth_fusing(p)}
+        if self.fused and not is_adamw(adamw_step, self.state[min(self.fused)], BETAS):
+            self.fused = set()
+
     @torch.no_grad()
     def step(self, share: float = 1.0) -> None:
-        """Update the weights, and drop the gradients. `share` is what `schedule` gives: a share of the peak rates."""
+        """Update the weights. `share` is what `schedule` gives: a fraction of the peak learning rates."""
         for (peak, decay, piece), group in self.groups.items():
-            lr, momentum = peak * share, self.cfg.muon_momentum
             names = [name for name in group if self.parameters[name].grad is not None]
-            params = [self.parameters[name] for name in names]
-            states = [self.state[name] for name in names]
-            if not self.fast:
-                for p, state in zip(params, states):
-                    update = muon_update(p.grad, state, momentum, piece) if piece else adamw_update(p.grad, state)
-                    p -= lr * (update + decay * p)
-            elif piece:
-                stacked_muon(params, states, lr, decay, momentum, NEWTON_SCHULZ, piece, self.cfg.dtype == "bfloat16")
-            else:
-                fused_adamw(params, states, lr, decay, BETAS)
-            for p in params:
-                p.grad = None
+            if names and piece:
+                self.muon(names, peak * share, decay, piece)
+            elif names:
+                self.adamw(names, peak * share, decay)
+
+    def muon(self, names: list[str], lr: float, decay: float, piece: Shape) -> None:
+        params, states = [self.parameters[name] for name in names], [self.state[name] for name in names]
+        with autocast(self.model):  # the matrix products run in bf16 if the model's do
+            updates = muon_update([p.grad for p in params], states, self.cfg.muon_momentum, piece, self.even_out)
+        for p, update in zip(params, updates.split([len(p) // piece[0] for p in params])):
+            descend(p.view_as(update), update, lr, decay)
+
+    def adamw(self, names: list[str], lr: float, decay: float) -> None:
+        for name in names:
+            if name not in self.fused:
+                adamw_step(self.parameters[name], self.state[name], lr, decay)
+        if fused := [name for name in names if name in self.fused]:
+            params, states = [self.parameters[name] for name in fused], [self.state[name] for name in fused]
+            fused_adamw(params, states, lr, decay, BETAS)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """`step` has already done this, but a loop that calls it also works with PyTorch's own optimizers."""
         for p in self.parameters.values():
             p.grad = None
 
@@ -130,5 +161,3 @@ class Optimizer:
         for name, state in self.state.items():
             for key, tensor in state.items():
                 tensor.copy_(saved[name][key])
-
-    load = load_state_dict

@@ -4,10 +4,30 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and sub
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
 
+import importlib.util  # noqa: E402
 from pathlib import Path  # noqa: E402
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
+
+# Files that cannot be imported, or have nothing to test, without an optional package.
+NEEDED = {
+    "test_data.py": ["pyarrow", "hypothesis", "huggingface_hub"],
+    "test_splits.py": ["pyarrow", "hypothesis"],
+    "test_export.py": ["transformers", "lm_eval"],
+    "test_lessons.py": ["nbformat", "nbclient", "ipykernel", "matplotlib"],
+}
+
+
+class Module(pytest.Module):
+    def collect(self):
+        if missing := [name for name in NEEDED.get(self.path.name, []) if importlib.util.find_spec(name) is None]:
+            pytest.skip(f"{self.path.name} needs {', '.join(missing)}")
+        return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
 
 
 def pytest_collection_modifyitems(items):
@@ -18,7 +38,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr("nanofuture.fast.chunked.TILE", 5 * 11)
+    monkeypatch.setattr("nanofuture.fast.chunked.CPU_TILE", 5 * 11)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,10 @@
 """Finds every method file and every variant of it, so that a seventh file inherits the shared checks."""
 
 import importlib
+import importlib.util
+import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,9 +17,10 @@ import pytest
 import torch
 
 import nanofuture as nf
-from nanofuture.runtime.config import spelled
+from nanofuture.base.flags import spelled
 
 ROOT = Path(__file__).parent.parent
+sys.path.append(str(ROOT / "examples"))  # for the tests that run under torchrun
 EOT = 10
 SHAPE = dict(layers=2, width=16, ffn=24, heads=2, kv_heads=1, seq_len=16)
 # Settings that are numbers or switches; each choice of a Literal flag is found without being listed.
@@ -155,6 +160,18 @@ def pretend_gpu(monkeypatch, major, memory):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: major >= 8)
     card = SimpleNamespace(total_memory=memory, major=major, minor=0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+
+
+needs_a_compiler = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
+
+
+def needs_packages(*modules):
+    missing = [module for module in modules if importlib.util.find_spec(module) is None]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+def python_in(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def refusal(cls, *words):

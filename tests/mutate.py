@@ -21,7 +21,15 @@ SWAPS = {
 }  # fmt: skip
 DROPPED = {"detach", "sigmoid", "tanh", "square", "tril", "flip", "log", "exp"}  # x.f() becomes x
 UNWRAPPED = {"LN", "shift", "rms_norm"}  # f(x, ...) becomes x
-NOT_MATHEMATICS = {"__init__", "__post_init__", "task_defaults", "sized", "linear_head", "combiner", "links"}
+NOT_MATHEMATICS = {
+    "__init__",
+    "__post_init__",
+    "task_defaults",
+    "linear_head",
+    "combiner",
+    "add_connections",
+    "tuned_for",
+}
 
 
 def broken(node):

@@ -7,12 +7,12 @@ import sys
 
 import pytest
 import torch
-from methods import OBJECTIVES, ROOT, SHAPE, argv, configure, every_objective, run, train
+from methods import OBJECTIVES, ROOT, SHAPE, argv, configure, every_objective, needs_packages, run, train
 
 import bench
 from hilp import HiLP
 from mtp import MTP
-from nanofuture.lab import meter
+from nanofuture.train import meter
 from ntp import NTP
 
 
@@ -30,6 +30,7 @@ def test_the_meter_by_hand():
 
 
 @every_objective
+@pytest.mark.slow
 def test_the_estimate_equals_a_real_step(cls):
     cfg = configure(cls, **SHAPE, micro_batch=4)
     real = meter.metered(cls(cfg), meter.random_batch(cfg, cfg.batch_size))
@@ -53,6 +54,7 @@ def test_per_head_memory_does_not_grow_with_the_heads():
 @pytest.mark.parametrize(
     ("script", "flags"), [("nextlat", {}), ("hilp", {}), ("mtp", {"variant": "linear"}), ("fsp", {"tau": 100})]
 )
+@pytest.mark.slow
 def test_auxiliary_memory_is_linear_in_the_context(script, flags):
     def extra(T):
         shape = dict(seq_len=T, layers=1, batch_size=1, logit_chunk=4000)
@@ -68,7 +70,7 @@ def test_a_race_runs_the_other_checkouts_own_code(text, tmp_path, capsys):
     other = tmp_path / "other"
     shutil.copytree(ROOT / "nanofuture", other / "nanofuture")
     shutil.copy(ROOT / "ntp.py", other)
-    config = other / "nanofuture/runtime/config.py"
+    config = other / "nanofuture/config.py"
     config.write_text(config.read_text().replace("tie: bool = flag(False", "tie: bool = flag(True"))
     flags = argv(**SHAPE, data=text, steps=2, device="cpu", zero_init=False)
     bench.main(["race", "--against", str(other), "--seeds", "3", "--json", *flags])
@@ -79,6 +81,8 @@ def test_a_race_runs_the_other_checkouts_own_code(text, tmp_path, capsys):
         bench.main(["race", "--against", text])
 
 
+@pytest.mark.slow
+@needs_packages("matplotlib")
 def test_every_suite_runs(text, tmp_path):
     def measured(*words):
         common = ["--json", "--rounds", 1, "--seconds", 0, "--figures", tmp_path, "--device", "cpu"]

@@ -23,9 +23,9 @@ from methods import refusal, run, train
 
 import data
 import nanofuture as nf
-from nanofuture.corpora import opening, shards, sources, tokenizer
-from nanofuture.corpora.corpus import shuffled
-from nanofuture.corpora.opening import open_corpus
+from nanofuture.data import opening, shards, sources, tokenizer
+from nanofuture.data.corpus import shuffled
+from nanofuture.data.opening import open_corpus
 from ntp import NTP
 
 DOCUMENTS = [f"document {i}: naïve 日本語\n<|endoftext|> line two" + " more" * (i % 7) for i in range(120)]

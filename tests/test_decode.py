@@ -14,10 +14,10 @@ from methods import EOT, VARIANTS, build, refusal, same, train
 import nanofuture as nf
 from hilp import HiLP
 from mtp import MTP
-from nanofuture.corpora.opening import open_corpus
+from nanofuture.data.opening import open_corpus
 from nanofuture.fast import norm
-from nanofuture.inference import decode, pacing
-from nanofuture.inference.evaluate import accepted_per_step, draft_on_real_text, validate
+from nanofuture.infer import decode, pacing
+from nanofuture.infer.evaluate import accepted_per_step, draft_on_real_text, validate
 from ncp import NCP
 from ntp import NTP
 
@@ -64,6 +64,7 @@ def test_greedy_drafting_equals_plain_at_every_edge(cls, flags):
 
 @every_drafter
 @pytest.mark.parametrize(("draft", "confidence"), [(2, 0), (6, 0), (3, 0.45), ("auto", 0)])
+@pytest.mark.slow
 def test_cached_proposals_equal_uncached_ones(cls, flags, draft, confidence, monkeypatch):
     """A stale cache in the drafter would leave the output exact, and only make it slower."""
     model, propose, checked = build(cls, noise=0.3, vocab_size=4, **flags), decode.Drafter.propose, []
@@ -78,7 +79,7 @@ def test_cached_proposals_equal_uncached_ones(cls, flags, draft, confidence, mon
 
     monkeypatch.setattr(decode.Drafter, "propose", checking)
     lengths = itertools.cycle([1, 0, 3, 0, 0, 2, 1, 1, 5])  # a head must catch up on the passes that it sat out
-    monkeypatch.setattr(pacing.Pacer, "length", lambda _: min(next(lengths), len(_.costs.drafts)))
+    monkeypatch.setattr(pacing.Pacer, "length", lambda _: next(lengths))
     list(nf.generate(model, [1, 2, 3], 80, nf.Sampler(), draft, confidence))
     assert len(checked) > 5
 
@@ -150,11 +151,13 @@ GOOD, POOR = Table.P + 0.3 * Table.P.T, -3 * Table.P
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_sampled_output_has_the_plain_distribution(Q, sampling):
     assert surprise(Table(Q), lambda tokens: Table.P[tokens[-1]], **sampling) < 4
 
 
 @pytest.mark.parametrize("cls", [HiLP, MTP, BlockDrafter])
+@pytest.mark.slow
 def test_so_it_has_with_a_real_drafter(cls):
     model = build(cls, torch.float32, vocab_size=3, layers=1)
     assert surprise(model, lambda tokens: model.lm(torch.tensor([tokens]))[0, -1], samples=1000) < 4
@@ -172,6 +175,7 @@ class ResamplesFromP(nf.Sampler):
 
 
 @pytest.mark.parametrize("wrong", [AcceptsTooMuch, ResamplesFromP])
+@pytest.mark.slow
 def test_that_test_fails_for_a_wrong_rule(wrong):
     assert surprise(Table(POOR), lambda tokens: Table.P[tokens[-1]], wrong) > 8
 
@@ -183,12 +187,12 @@ def test_an_unsure_drafter_stops():
 
 def paced(rate, cost=0.1, passes=2000):
     """The lengths that auto chooses against a drafter that is right at this rate, and its speed by its own costs."""
-    costs, rng = pacing.Costs([0.1 + k * cost for k in range(1, 17)], 1), np.random.default_rng(0)
+    costs, rng = [0.1 + k * cost for k in range(1, 17)], np.random.default_rng(0)
     pacer, lengths, tokens, work = pacing.Pacer(costs), [], 0, 0
     for _ in range(passes):
         lengths.append(k := pacer.length())
         pacer.record(k, accepted := int((rng.random(k) < rate).cumprod().sum()))
-        tokens, work = tokens + 1 + accepted, work + 1 + (costs.drafts[k - 1] if k else 0)
+        tokens, work = tokens + 1 + accepted, work + 1 + (costs[k - 1] if k else 0)
     return lengths, tokens / work
 
 
@@ -204,8 +208,8 @@ def test_auto_gives_up_on_a_useless_drafter_but_tries_again():
 
 
 def test_auto_counts_a_block_as_dearer_than_a_matrix():
-    block, matrix = (pacing.costs_of(build(MTP, variant=variant)).drafts for variant in ("parallel", "linear"))
-    assert len(block) == 3 and block[2] - block[1] > 0.4 > 0.2 > matrix[2] - matrix[1]
+    block, matrix = (pacing.draft_costs(build(MTP, variant=variant)) for variant in ("parallel", "linear"))
+    assert block[2] - block[1] > 0.4 > 0.2 > matrix[2] - matrix[1]
     assert {token.origin for token in greedy(build(NTP), [1], 9, draft="auto")} == {"plain"}
 
 
@@ -213,7 +217,7 @@ def test_with_auto_one_seed_gives_one_text():
     model = build(HiLP, noise=0.1)
     norm._constants.cache_clear()
     with torch.inference_mode():
-        assert pacing.costs_of(model) == pacing.costs_of(build(HiLP, noise=0.1))
+        assert pacing.draft_costs(model) == pacing.draft_costs(build(HiLP, noise=0.1))
     first, again, other = (list(nf.generate(model, [1], 60, nf.Sampler(seed=seed), "auto")) for seed in (1, 1, 2))
     assert first == again != other and "drafted" in {token.origin for token in first}
 

@@ -17,6 +17,8 @@ from methods import (
     argv,
     build,
     every_variant,
+    fit,
+    python_in,
     refusal,
     run,
     same,
@@ -27,8 +29,9 @@ from methods import (
 )
 
 import nanofuture as nf
-from nanofuture.lab import measure, meter
-from nanofuture.runtime.folder import RunFolder
+from nanofuture.lab import measure
+from nanofuture.train import meter
+from nanofuture.train.folder import RunFolder
 
 SOURCE = (ROOT / "ntp.py").read_text()
 CONFIG = re.search(r"@dataclass\nclass Config.*?\"\"\"\n\n", SOURCE, re.DOTALL)[0]
@@ -92,6 +95,7 @@ def test_the_reverse_teacher_trains_with_fsps_loop(edited, text, tmp_path):
     assert (model.teacher.lm.norm.weight == 1).all()
 
 
+@pytest.mark.slow
 def test_bench_and_torchrun_run_the_scripts_loop(edited, words, tmp_path):
     cls = edited(("optimizer.step(rate)", "self.lm.norm.weight.data += 1"))
     model = build(cls, noise=0, batch_size=4)
@@ -102,12 +106,17 @@ def test_bench_and_torchrun_run_the_scripts_loop(edited, words, tmp_path):
     assert (nf.load(cls, tmp_path / "run").lm.norm.weight == 1 + 4).all()
 
 
-def test_an_optimizer_of_torchs_resumes_exactly(edited, text, tmp_path):
-    cls = edited(
+def test_the_docs_optimizer_of_torchs_follows_its_schedule_and_resumes_exactly(edited, text, tmp_path):
+    (code,) = (code for code in python_in("docs/your-own-objective.md") if "torch.optim" in code)
+    make, step = (part.partition("\n")[2].strip() for part in code.split("\n\n"))
+    changes = [
         ("import nanofuture as nf", "import nanofuture as nf\nimport torch"),
-        ("nf.Optimizer(self)", "torch.optim.AdamW(self.parameters(), lr=0.01)"),
-        ("optimizer.step(rate)", "optimizer.step()"),
-    )
+        ("optimizer = nf.Optimizer(self)", make),
+        ("optimizer.step(rate)", step),
+    ]
+    cls = edited(*changes)
+    model = build(cls, batch_size=4, steps=10, lr=0.5, warmup=0.4)
+    assert fit(model, uneven_batch(), uneven_batch()).optimizer.param_groups[0]["lr"] == 0.25
     train(cls, text, tmp_path / "a", stop_at=2)
     assert "another optimizer" in refusal(OBJECTIVES["ntp"], "--resume", "--out", tmp_path / "a")
     resumed = nf.train(cls, out=str(tmp_path / "a"), resume=True)
@@ -187,7 +196,7 @@ def test_a_renamed_flag_points_to_the_runs_own_script(edited, text, tmp_path):
     renamed = edited(fields("kl: float = 1.0"))
     for command in (["sample"], ["eval"], ["--resume", "--out"]):
         message = refusal(renamed, *command, folder)
-        assert "--kl-weight" in message and f"python {tmp_path / 'run/method.py'}" in message
+        assert "--kl-weight" in message and f"`python {tmp_path / 'run/method.py'}`" in message
     done = run(
         sys.executable, tmp_path / "run/method.py", "eval", folder, "--json", env=os.environ | {"PYTHONPATH": "."}
     )

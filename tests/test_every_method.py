@@ -19,6 +19,7 @@ from methods import (
     every_variant,
     fit,
     gradients,
+    needs_a_compiler,
     run,
     same,
     torchrun,
@@ -30,10 +31,10 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nanofuture as nf
+from nanofuture.config import SIZES
 from nanofuture.fast.compiling import compile_parts
-from nanofuture.inference.evaluate import evaluating
-from nanofuture.runtime.config import SIZES
-from nanofuture.runtime.folder import RunFolder
+from nanofuture.infer.evaluate import evaluating
+from nanofuture.train.folder import RunFolder
 
 RECOMPUTING = {f"{script}-recompute": (cls, {"recompute": True}) for script, cls in OBJECTIVES.items()}
 RECOMPUTING["attnres-recompute"] = (OBJECTIVES["ncp"], {"recompute": True, "residuals": "attnres"})
@@ -64,6 +65,29 @@ def test_cached_equals_full(cls, flags, sizes):
         same(torch.cat([lm(part, cache) for part in tokens.split(sizes, 1)], 1), lm(tokens))
 
 
+@every_objective
+def test_position_ids_and_every_layers_states(cls):
+    lm, tokens, t = build(cls, layers=4).lm, uneven_batch().inputs, torch.arange(16)
+    states = lm.states(tokens, every_layer=True)
+    layers = states.pop("layers")
+    same(states, lm.states(tokens), 0)
+    same((len(layers), layers[0], layers[-2], lm.norm(layers[-1])), (5, lm.embed(tokens), states["z"], states["h"]))
+
+    same(lm(tokens, positions=t), lm(tokens))
+    logits = lm(tokens, positions=torch.stack([t + 100, t, 2 * t, t]))  # RoPE sees only distances
+    same(logits[[0, 1, 3]], lm(tokens)[[0, 1, 3]], 1e-4)
+    assert (logits[2] - lm(tokens)[2]).abs().max() > 1e-2
+
+
+def test_a_register_token_that_is_masked_out_changes_no_other_state():
+    lm, tokens = build(OBJECTIVES["ntp"]).lm, uneven_batch().inputs
+    with_register = torch.cat([tokens[:, :5], tokens[:, :1], tokens[:, 5:]], 1)
+    real = torch.arange(17) != 5
+    mask = torch.ones(17, 17, dtype=torch.bool).tril() & (real | torch.eye(17, dtype=torch.bool))
+    positions = torch.tensor([*range(5), 7, *range(5, 16)])
+    same(lm.states(with_register, mask=mask[None, None], positions=positions)["h"][:, real], lm.states(tokens)["h"])
+
+
 @every_variant
 def test_every_trainable_parameter_gets_a_gradient(cls, flags):
     model = build(cls, **flags)
@@ -71,6 +95,7 @@ def test_every_trainable_parameter_gets_a_gradient(cls, flags):
 
 
 @every_variant
+@pytest.mark.slow
 def test_one_batch_can_be_overfitted(cls, flags):
     model = build(cls, torch.float32, 0, **flags | dict(width=32, lr=0.02, steps=90, batch_size=1, weight_decay=0))
     term = "ntp"
@@ -90,8 +115,9 @@ def test_one_seed_gives_every_objective_the_same_backbone(cls):
 
 @every_objective
 @pytest.mark.parametrize("size", SIZES)
+@pytest.mark.slow
 def test_every_size_runs_forward_and_backward(cls, size, monkeypatch):
-    monkeypatch.setattr("nanofuture.fast.chunked.TILE", 2**28)  # a fake tile costs time, however small
+    monkeypatch.setattr("nanofuture.fast.chunked.CPU_TILE", 2**28)  # a fake tile costs time, however small
     with FakeTensorMode():
         model = cls(configure(cls, size=size, layers=2, logit_chunk=8192))
         loss, _ = model(nf.Batch.of(torch.zeros(1, model.cfg.seq_len + 1, dtype=torch.long)))
@@ -198,9 +224,13 @@ def test_a_step_reads_no_value_on_the_host(cls, flags):
                 assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags), op
             return op(*args, **kwargs or {})
 
+    def one_step():  # the optimizer is built before it, and may compare numbers on the CPU
+        with NoReads():
+            yield 0
+
     model, batch = build(cls, **flags, micro_batch=2), uneven_batch()
+    model.fit(nf.Run(model, lambda _: batch, one_step()))
     with NoReads():
-        fit(model, batch)
         with pytest.raises(AssertionError):
             batch.tokens.sum().item()
         with pytest.raises(AssertionError):
@@ -211,6 +241,7 @@ COMPILED = VARIANTS | {"mtp-recompute": RECOMPUTING["mtp-recompute"]}
 
 
 @pytest.mark.parametrize(("cls", "flags"), COMPILED.values(), ids=COMPILED)
+@pytest.mark.slow
 def test_compiled_equals_eager_with_no_breaks_and_no_recompiles(cls, flags):
     """Traced as in training; only code generation is left to the next test, since it takes minutes."""
     torch.compiler.reset()
@@ -230,6 +261,8 @@ def test_compiled_equals_eager_with_no_breaks_and_no_recompiles(cls, flags):
     same(model.state_dict(), eager.state_dict(), 1e-7)
 
 
+@pytest.mark.slow
+@needs_a_compiler
 def test_a_compiled_ddp_run_equals_eager_and_loads_on_the_cpu(text, tmp_path):
     flags = SHAPE | dict(data=text, steps=3, batch_size=4, optimizer="adamw", device="cpu")
     done = run(*torchrun(), "hilp.py", *argv(**flags, compile=True, recompute=True, out=tmp_path / "compiled"))
@@ -245,8 +278,8 @@ def test_a_compiled_ddp_run_equals_eager_and_loads_on_the_cpu(text, tmp_path):
 if __name__ == "__main__":  # under torchrun
     import sys
 
-    from nanofuture.runtime.device import process_group
-    from nanofuture.runtime.ranks import rank
+    from nanofuture.base.ranks import rank
+    from nanofuture.train.device import process_group
 
     with process_group("cpu"):
         results = {name: updated(cls, flags, 2, rank(), 2) for name, (cls, flags) in ON_TWO_RANKS.items()}

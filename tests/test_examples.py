@@ -15,7 +15,7 @@ from methods import EOT, OBJECTIVES, ROOT, SHAPE, argv, build, refusal, run, sam
 from top import TOP
 
 import nanofuture as nf
-from nanofuture.lab.meter import estimate
+from nanofuture.train.meter import estimate
 from ncp import NCP
 
 RELEASED = Path(__file__).parent / "released/60a3ebc"
@@ -149,6 +149,7 @@ def test_a_released_run_gets_one_too(text, tmp_path, capsys):
     same(drafter_for(tmp_path / "first", tmp_path / "further", lr=0).state_dict(), model.state_dict(), 0)
 
 
+@pytest.mark.slow
 def test_a_drafter_learns_to_draft_for_a_plain_model(text, tmp_path, capsys):
     train(OBJECTIVES["ntp"], text, tmp_path / "ntp", steps=150, lr=0.03)
     found = []
@@ -186,12 +187,12 @@ def test_a_drafter_says_whose_data_and_loss_it_reports_and_keeps_its_targets_scr
 
 def test_a_users_own_model_is_found_by_name_kept_and_never_run_from_a_stored_path(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("mine.py").write_text((ROOT / "ncp.py").read_text().replace("LN(h) + self.a", "LN(h) - self.a"))
+    Path("mine.py").write_text((ROOT / "ncp.py").read_text().replace("LN(y) + self.a", "LN(y) - self.a"))
     options = dict(cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
     run(sys.executable, "mine.py", *argv(**SHAPE, data=text, steps=2, out="target"), **options)
     model = drafter_for("target", "drafter")
     tokens = uneven_batch().inputs
-    assert (model.lm(tokens) - nf.load(NCP, "target").lm(tokens)).abs().max() > 1e-4
+    assert (model.lm(tokens) - nf.load(NCP, "target", allow_changed_code=True).lm(tokens)).abs().max() > 1e-4
     assert Path("drafter/mine.py").read_text() == Path("mine.py").read_text()
 
     Path("mine.py").unlink()

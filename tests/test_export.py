@@ -48,6 +48,7 @@ def exported(cls, run, folder):
         ("fsp", "bytes"),
     ],
 )
+@pytest.mark.slow
 def test_an_export_matches_ours(script, name, text, tmp_path, request):
     if name != "bytes":
         request.getfixturevalue("reference_data")
@@ -123,6 +124,7 @@ def test_an_export_goes_into_a_mount_and_follows_the_umask(run, tmp_path, monkey
     assert set(modes.values()) == {0o640} and "model.safetensors" in modes
 
 
+@pytest.mark.slow
 def test_an_export_loads_in_transformers_4(text, tmp_path, reference_data):
     """NANOFUTURE_TRANSFORMERS_4 names a folder where it is installed, as .ci/run does."""
     if "NANOFUTURE_TRANSFORMERS_4" not in os.environ:
@@ -202,7 +204,7 @@ def test_the_harness_scores_our_adapter_as_it_scores_the_export(run, tasks, tmp_
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
 
-    from nanofuture.inference.harness import Adapter
+    from nanofuture.infer.harness import Adapter
 
     names = ["choose", "likely", "rolling", "write"]
     exported(HiLP, run, tmp_path)
@@ -219,13 +221,14 @@ def test_the_harness_scores_our_adapter_as_it_scores_the_export(run, tasks, tmp_
 
 
 @every_objective
+@pytest.mark.slow
 def test_the_harness_runs_every_objective(cls, text, tasks, tmp_path, capsys):
     found = scores(cls, train(cls, text, tmp_path).cfg.out, tasks, "choose,rolling,write", capsys)
     assert 5 < found["rolling"]["bits_per_byte,none"] < 8.1 and {"choose", "write"} < found.keys()
 
 
 def test_a_continuation_longer_than_the_context_is_scored_whole(run):
-    from nanofuture.inference.harness import Adapter
+    from nanofuture.infer.harness import Adapter
 
     adapter = Adapter(nf.load(HiLP, run))
     adapter.model.lm.norm.weight.data.zero_()

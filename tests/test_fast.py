@@ -1,4 +1,6 @@
-"""Each piece of nanofuture/fast against its plain twin on the reading path."""
+"""Each piece of nanofuture/fast against plain PyTorch. test_core_edits.py checks that they follow an edit."""
+
+import copy
 
 import pytest
 import torch
@@ -7,9 +9,9 @@ from loops import every_chunk, expectation
 from methods import build, same, uneven_batch
 
 import nanofuture as nf
-from nanofuture.fast.attention import fast_attend
-from nanofuture.lab.meter import Meter
 from nanofuture.model import attend
+from nanofuture.optim import orthogonalise
+from nanofuture.train.meter import Meter
 from ntp import NTP
 
 V, D = 11, 6
@@ -37,8 +39,7 @@ def test_attention(queries, keys, kv_heads):
         all_k, all_v = (x.repeat_interleave(4 // kv_heads, 1) for x in (k, v))
         scores = (q @ all_k.mT / 8**0.5).masked_fill(~(allowed if mask is None else mask), -torch.inf)
         by_hand = with_its_gradients(scores.softmax(-1) @ all_v, q, k, v)
-        for twin in (attend, fast_attend):
-            same(with_its_gradients(twin(q, k, v, mask), q, k, v), by_hand)
+        same(with_its_gradients(attend(q, k, v, mask), q, k, v), by_hand)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -65,34 +66,76 @@ def test_rms_norm():
     norm.weight.data.normal_()
     plain = F.rms_norm(x[..., :8], (8,), norm.weight, 1e-6)
     same(*(with_its_gradients(y, x, norm.weight) for y in (norm(x[..., :8]), plain)))
-    with torch.no_grad():
-        same(norm(x[..., :8]), plain)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            same(norm(x[..., :8]), plain)
 
 
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
-def test_the_optimizer(kind):
+def test_the_optimizers_shortcuts_are_taken_and_change_nothing(kind, monkeypatch):
+    monkeypatch.setattr("nanofuture.fast.optim.LEAST_SIZE", 1)
     found = []
-    for fast in (True, False):
-        model = build(NTP, optimizer=kind, lr=0.01)
-        optimizer = nf.Optimizer(model, fast)
+    for shortcuts in (True, False):
+        model = build(NTP, optimizer=kind, lr=0.01, ffn=48)
+        optimizer = nf.Optimizer(model)
+        assert optimizer.fused and optimizer.even_out is not orthogonalise
+        if not shortcuts:
+            optimizer.fused, optimizer.even_out = set(), orthogonalise
         for step in range(3):
             model(uneven_batch(seed=step))[0].backward()
             optimizer.step(0.5)
+            optimizer.zero_grad()
         found.append((model.state_dict(), optimizer.state_dict()))
-    same(*found, 1e-8)
-    assert not torch.equal(found[0][0]["lm.norm.weight"], build(NTP).lm.norm.weight)
+    same(*found, 1e-6)  # the count of steps is in fp32
+    assert not torch.equal(found[0][0]["lm.norm.weight"], build(NTP, ffn=48).lm.norm.weight)
 
 
 def test_with_gradients():
     x, y, dx, dy = (leaf(3) for _ in range(4))
-    found = []
-    for fast in (True, False):
-        value = nf.with_gradients(
-            torch.tensor(2.0).double(), {x.exp(): dx.detach().clone(), y: dy.detach().clone()}, fast
-        )
-        found.append((value, *torch.autograd.grad(3 * value, [x, y])))
-    for result in found:
-        same(result, (torch.tensor(2.0).double(), 3 * dx * x.exp(), 3 * dy))
+    value = nf.with_gradients(torch.tensor(2.0).double(), {x.exp(): dx.detach().clone(), y: dy.detach().clone()})
+    same((value, *torch.autograd.grad(3 * value, [x, y])), (torch.tensor(2.0).double(), 3 * dx * x.exp(), 3 * dy))
+
+
+class Capped(nf.Unembedding):
+    """A head that is more than a product, with a parameter of its own."""
+
+    def __init__(self, cfg, width):
+        super().__init__(cfg, width)
+        self.cap = torch.nn.Parameter(torch.tensor(0.3))
+
+    def forward(self, h):
+        return self.cap * torch.tanh(super().forward(h) / self.cap)
+
+
+class Cooled(nf.Unembedding):
+    def forward(self, h):
+        return super().forward(h).mul_(3)
+
+
+class Normalised(nf.Unembedding):
+    def forward(self, h):
+        return F.linear(h, F.normalize(self.weight))
+
+
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("kind", [nf.Unembedding, Capped, Cooled, Normalised])
+@pytest.mark.parametrize(("chunk", "backend"), [(0, None), (7, None), (None, None), (32, "aot_eager")])
+def test_the_losses_go_through_whatever_the_head_computes(kind, chunk, backend):
+    m, batch = kind(nf.Config(vocab_size=V, logit_chunk=chunk), D).double(), uneven_batch()
+    h, student, valid = leaf(4, 16, D), leaf(4, 16, D), batch.valid(3)
+    nats = F.cross_entropy(m(h).transpose(1, 2), batch.ahead(1), reduction="none")
+    frozen = copy.deepcopy(m).requires_grad_(False)
+    p, q = m(h).softmax(-1), frozen(student).softmax(-1)  # this teacher is not detached, so it gets a gradient too
+    by_hand = [nf.masked_mean(nats, batch.valid(1)), nf.masked_mean((p - q).square().sum(-1), valid)]
+
+    def distance(teacher, student):
+        return (teacher.softmax(-1) - student.softmax(-1)).square().sum(-1)
+
+    if backend:
+        torch.compiler.reset()
+        m.chunker.compile(backend=backend, fullgraph=True)
+    found = m.cross_entropy_and_kl(h, batch.ahead(1), batch.valid(1), [(student, valid)], distance)
+    same(*(with_its_gradients(torch.stack(losses), h, student, *m.parameters()) for losses in (found, by_hand)))
 
 
 @pytest.mark.usefixtures("small_tiles")

@@ -10,7 +10,7 @@ from methods import EOT, build, refusal, same, train, uneven_batch
 
 import nanofuture as nf
 from fsp import FSP, ReverseLM
-from nanofuture.corpora.opening import open_corpus
+from nanofuture.data.opening import open_corpus
 
 
 def bag(batch, b, t, tau):

@@ -19,10 +19,10 @@ from methods import (
 )
 
 import nanofuture as nf
-from nanofuture.corpora.opening import open_corpus
-from nanofuture.inference.evaluate import evaluating, validate
-from nanofuture.runtime.device import place
-from nanofuture.runtime.folder import RunFolder
+from nanofuture.data.opening import open_corpus
+from nanofuture.infer.evaluate import evaluating, validate
+from nanofuture.train.device import place
+from nanofuture.train.folder import RunFolder
 
 pytestmark = pytest.mark.gpu
 SHAPE = dict(width=128, ffn=128, heads=4, kv_heads=2, seq_len=64)  # wide enough for the fused attention kernels

@@ -1,15 +1,15 @@
 """The package as users install it, and the code in the docs."""
 
 import os
-import re
 import shutil
 import sys
 
 import pytest
-from methods import ROOT, SHAPE, argv, run
+from methods import ROOT, SHAPE, argv, python_in, run
 
 
 @pytest.mark.parametrize("how", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_copy_trains(how, tmp_path):
     source, target, pip = tmp_path / "source", tmp_path / "site", [sys.executable, "-m", "pip", "-q"]
     shutil.copytree(ROOT / "nanofuture", source / "nanofuture")
@@ -51,10 +51,6 @@ def test_an_installed_copy_trains(how, tmp_path):
 def test_the_docs_quote_the_scripts_as_they_are(page, script, n):
     quoted, source = python_in(page)[:n], (ROOT / script).read_text()
     assert len(quoted) == n and [code for code in quoted if code not in source] == []
-
-
-def python_in(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def test_the_readmes_edit_trains(text, tmp_path):

@@ -7,11 +7,43 @@ from methods import OBJECTIVES, PATHS, ROOT
 import nanofuture as nf
 
 PACKAGE = ROOT / "nanofuture"
+CORE = {"config", "model", "batch", "losses", "optim", "objective"}
+ROWS = ["base", "fast", "core", "data", "infer", "train", "cli", "lab"]  # each imports only from those before it
 
 
-def test_the_reading_path_is_five_files_and_under_800_lines():
-    assert {path.stem for path in PACKAGE.glob("[a-z]*.py")} == {"model", "batch", "losses", "optim", "objective"}
-    assert sum(len(path.read_text().splitlines()) for path in PACKAGE.glob("*.py")) < 800
+def imported(path):
+    """Every module that a file names, wherever in it."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (name.name for name in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, (path, "a relative import would hide from these tests")
+            yield from (f"{node.module}.{name.name}" for name in node.names)
+
+
+def test_the_core_is_six_files_and_under_900_lines():
+    assert {path.stem for path in PACKAGE.glob("[a-z]*.py")} == CORE
+    assert sum(len(path.read_text().splitlines()) for path in PACKAGE.glob("[a-z]*.py")) < 900
+
+
+def test_imports_point_one_way():
+    def row(name):
+        return ROWS.index("core" if name in CORE else name)
+
+    checked = 0
+    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("__*.py")):
+        own = row(path.relative_to(PACKAGE).with_suffix("").parts[0])
+        for name in imported(path):
+            if name.partition(".")[0] == "nanofuture":
+                assert row(name.split(".")[1]) <= own, (path, name)
+                checked += 1
+    assert checked > 200
+
+
+def test_no_script_or_command_imports_another():
+    for path in PATHS.values():
+        others = PATHS.keys() - {"claims"}  # which is reproduce.py's list of experiments
+        assert not {name.partition(".")[0] for name in imported(path)} & others, path
 
 
 def test_the_package_knows_no_method_and_no_methods_flag():

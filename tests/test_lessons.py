@@ -32,6 +32,7 @@ for attempt in (solutions, {{name: slip(f) for name, f in solutions.items()}}):
 
 
 @every_lesson
+@pytest.mark.slow
 def test_a_lesson_runs_and_its_checks_tell_right_from_wrong(number):
     lines = EXECUTE["printed"](EXECUTE["execute"](number, then=GRADE.format(number), LESSON_QUICK="1"))
     outcomes = [line.partition(".")[0] for line in lines if re.match(r"(Not tried yet|Not yet|Right)\.", line)]

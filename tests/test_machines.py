@@ -4,18 +4,19 @@ import importlib.util
 import os
 import pkgutil
 import re
+import sys
 
 import pytest
 import torch
 from methods import ROOT, build, gradients, pretend_gpu, refusal, same, train, uneven_batch
-from torch.overrides import TorchFunctionMode
 
 from hilp import HiLP
-from nanofuture.runtime import memory
-from nanofuture.runtime.plan import plan
+from nanofuture.train import memory
+from nanofuture.train.plan import plan
 from ntp import NTP
 
 
+@pytest.mark.slow
 def test_what_the_machine_lacks(text, tmp_path, monkeypatch):
     base = ["--data", text, "--out", tmp_path / "run", "--device", "cpu"]
     assert "no device cuda:99" in refusal(NTP, *base, "--device", "cuda:99")
@@ -54,8 +55,9 @@ def test_a_containers_limit_is_found(cgroup, files, limits, tmp_path):
     assert set(memory.container_limits(tmp_path)) == limits
 
 
+@pytest.mark.slow
 def test_1b_on_an_h100_is_a_compiled_bf16_smoke_test(monkeypatch):
-    monkeypatch.setattr("nanofuture.runtime.plan.check_compiler", lambda _: None)
+    monkeypatch.setattr(sys.modules[plan.__module__], "check_compiler", lambda _: None)
     pretend_gpu(monkeypatch, 9, 80e9)
     cfg = plan(HiLP, {"size": "1b"})[0]
     assert (cfg.device, cfg.dtype, cfg.compile, cfg.steps, cfg.vocab_size) == ("cuda", "bfloat16", True, 50, 100_352)
@@ -67,22 +69,6 @@ def test_a_p100_runs_uncompiled(monkeypatch, capsys):
     cfg = plan(NTP, {"size": "124m", "micro_batch": 4, "recompute": False})[0]
     assert (cfg.dtype, cfg.compile) == ("float32", False) and "too old for Triton" in capsys.readouterr().err
     assert "too old for Triton" in refusal(NTP, "--compile")
-
-
-def test_the_form_of_the_chunked_loss_for_mps_has_no_out_and_the_same_gradients(monkeypatch):
-    class NoOut(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            assert (kwargs or {}).get("out") is None
-            return function(*args, **kwargs or {})
-
-    model = build(HiLP, logit_chunk=7)
-    expected = gradients(model, model(uneven_batch())[0])
-    with pytest.raises(AssertionError), NoOut():
-        model(uneven_batch())
-    monkeypatch.setattr("nanofuture.fast.chunked.WRONG_WITH_OUT", ("cpu",))
-    with NoOut():
-        loss = model(uneven_batch())[0]
-    same(gradients(model, loss), expected)
 
 
 def test_every_private_name_of_torchs_that_we_use_is_still_there():

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from loops import check_terms, every_chunk, probabilities, rms, token_loss
-from methods import EOT, build, gradients, same, train, uneven_batch
+from methods import EOT, build, gradients, needs_packages, same, train, uneven_batch
 
 import nanofuture as nf
 import ncp
@@ -157,10 +157,12 @@ def test_connections_start_as_the_report_has_them():
 
 
 def test_attnres_starts_as_the_usual_residual_sum_but_for_its_scale():
-    lm, x = build(NCP, residuals="attnres", layers=4).lm, torch.randn(1, 5, 16, dtype=torch.float64)
-    fresh = ncp.links(ncp.Config(width=16, heads=2, residuals="attnres"), 2, []).double()
-    streams, _ = ncp.run_module(lm.blocks[:2], fresh, x, None, [])
-    same(3 * streams[-1], lm.blocks[1](lm.blocks[0](x)), 1e-4)  # the norms' epsilon sees the scale
+    lm, tokens = build(NCP, residuals="attnres", layers=4).lm, uneven_batch().inputs
+    lm.embed.weight.data *= 10  # or the norms' epsilon would see the scale
+    for p in lm.encoder_links.parameters():
+        p.data.zero_()
+    assert not ncp.AttnRes(16).w.any()
+    same(3 * lm.states(tokens, every_layer=True)["layers"][2], lm.blocks[1](lm.blocks[0](lm.embed(tokens))), 1e-4)
 
 
 def test_the_matched_baselines_have_20_and_17_layers():
@@ -181,6 +183,7 @@ def test_codebook_health():
     assert (healthy["codebook_used"], healthy["codebook_perplexity"]) == pytest.approx((1, 8))
 
 
+@needs_packages("peft")
 def test_adaptation(text, tmp_path):
     base, counts = train(NCP, text, tmp_path / "base", residuals="irc").state_dict(), {}
     for adapt in ("vq", "lora", "full"):

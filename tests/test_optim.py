@@ -52,6 +52,7 @@ def test_an_untied_embedding_steps_further_and_decays_alike():
     for weight, rate in ((model.lm.embed.weight, 0.04), (model.lm.head.weight, 0.01)):
         start, weight.grad = weight.detach().clone(), torch.ones_like(weight)
         Optimizer(model).step(1.0)
+        weight.grad = None
         torch.testing.assert_close(weight.detach(), start * (1 - 0.01 * 0.1) - rate)
 
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from methods import build, train
+from methods import build, needs_packages, train
 
 import nanofuture as nf
 from hilp import HiLP
-from nanofuture.inference.prompts import heal
+from nanofuture.infer.prompts import heal
 from ntp import NTP
 
 SENTENCE = " we walked along the riverbank until the café closed, and slept."
@@ -25,6 +25,7 @@ def run(tmp_path_factory, reference_data):
 
 
 @pytest.mark.parametrize("more", [[], ["--draft", "3"]])
+@pytest.mark.slow
 def test_a_known_sentence_survives_every_cut(run, more, capsys):
     for cut in range(len(" we walked"), len(SENTENCE), 1 if more else 3):
         nf.main(HiLP, ["sample", run, "--prompt", SENTENCE[:cut], "--temperature", "0", "--tokens", "4", *more])
@@ -56,8 +57,9 @@ def test_an_ending_is_drawn_by_its_probability_given_the_prompts_text():
     assert np.all(abs([drawn[ids] for ids in exact] - 1500 * shares) < 4 * np.sqrt(1500 * shares * (1 - shares)) + 1)
 
 
+@needs_packages("lm_eval")
 def test_the_harness_scores_a_merged_token_and_continues_a_cut_word(run):
-    from nanofuture.inference.harness import Adapter
+    from nanofuture.infer.harness import Adapter
 
     model = nf.load(HiLP, run)
     adapter, ids = Adapter(model), nf.Tokenizer("gpt2").encode("we walked along the river").tolist()

@@ -1,7 +1,7 @@
 """How a model starts and learns, which defaults follow the width, and that a stored run keeps what it had."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +9,7 @@ import torch
 from methods import OBJECTIVES, build, needs, refusal, same, train, uneven_batch
 
 import nanofuture as nf
-from nanofuture.runtime.plan import plan
+from nanofuture.train.plan import plan
 from ntp import NTP
 
 RELEASED_RUN = Path(__file__).parent / "released/60a3ebc/ntp"
@@ -63,11 +63,65 @@ def test_latent_defaults_are_the_papers_at_1b_and_follow_the_width(script):
     assert (typed.latent_weight, typed.latent_lr) == (10, 1e-3)
 
 
-def test_linear_heads_weigh_by_the_width_unless_a_stored_run_or_a_task_says_otherwise():
-    def weight(cfg):
-        with torch.device("meta"):
-            return OBJECTIVES["mtp"](cfg).weight
+def test_linear_heads_weigh_by_the_width_unless_a_task_says_otherwise():
+    config = OBJECTIVES["mtp"].config_class()
+    for make in (config, config.sized):
+        assert [make(variant="linear", **flags).mtp_weight for flags in ({"size": "1b"}, {"width": 96})] == [1, 1 / 16]
+        assert make().mtp_weight == 1
+    assert plan(OBJECTIVES["mtp"], dict(variant="linear", data="star-2-4"))[0].mtp_weight == 1
 
-    assert [weight(sized("mtp", variant="linear", **flags)) for flags in ({"size": "1b"}, {"width": 96})] == [1, 1 / 16]
-    assert weight(sized("mtp", variant="linear", mtp_weight=None)) == weight(sized("mtp")) == 1
-    assert weight(plan(OBJECTIVES["mtp"], dict(variant="linear", data="star-2-4"))[0]) == 1
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_computed_default_is_computed_again_and_a_typed_one_is_handed_on(released, text, tmp_path):
+    def weight(parent, **flags):
+        return plan(OBJECTIVES["mtp"], dict(init_from=str(parent), data=text, **flags))[0].mtp_weight
+
+    parent = RELEASED_RUN.parents[1] / "9b526c8/linear"
+    if not released:
+        parent = train(OBJECTIVES["mtp"], text, tmp_path / "a", variant="linear", width=8).cfg.out
+    assert [weight(parent), weight(parent, variant="parallel"), weight(parent, variant="deepseek")] == [
+        8 / 1536,
+        1,
+        0.3,
+    ]
+    typed = train(OBJECTIVES["mtp"], text, tmp_path / "b", variant="linear", mtp_weight=0.5).cfg.out
+    assert weight(typed, variant="parallel") == 0.5
+
+
+@pytest.mark.parametrize("script", ["ntp", "hilp", "ncp"])
+def test_the_constructor_applies_the_size(script):
+    config = OBJECTIVES[script].config_class()
+    assert (config(size="1b").layers, config("1b").width, config(size="1b", layers=2).layers) == (24, 1536, 2)
+    assert config(size="1b") == config.sized(size="1b") == replace(config(size="1b"))
+
+
+def test_the_order_is_the_script_the_size_the_task_the_starting_model_and_what_was_typed(text, tmp_path, capsys):
+    class Config(nf.Config):
+        seq_len: int = 24
+        tau: int = 9
+        horizon: int = 5
+        kl_weight: float = 0.25
+
+    class Mine(nf.Objective):  # with no loop of its own, as in lesson 6
+        def __init__(self, cfg: Config):
+            super().__init__(cfg)
+
+    def settled(**typed):
+        return plan(Mine, dict(device="cpu") | typed)[0]
+
+    assert settled(data=text).seq_len == 24 and "--seq-len" not in capsys.readouterr().err
+    assert Config(size="small").seq_len == 512
+    on_task = settled(size="small", data="star-2-4")
+    assert (on_task.seq_len, on_task.tau, on_task.horizon, on_task.kl_weight) == (20, 9, 5, 0.25)
+    assert "--seq-len is 20 for this size, data or starting model; type it to use 24" in capsys.readouterr().err
+    parent = train(NTP, "star-2-4", tmp_path, seq_len=22, eval_tokens=64).cfg.out
+    assert settled(data="star-2-4", init_from=parent).seq_len == 22
+    assert settled(data="star-2-4", init_from=parent, seq_len=30).seq_len == 30
+
+
+def test_a_script_may_change_part_of_the_size_that_it_defaults_to():
+    class Config(nf.Config):
+        size = "small"
+        layers = 2
+
+    assert (Config().width, Config().layers, Config(size="small").layers) == (384, 2, 6)

@@ -5,34 +5,41 @@ import contextlib
 import io
 import json
 import math
+import runpy
 import shutil
 import threading
 from dataclasses import asdict, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from methods import OBJECTIVES, SHAPE, argv, train
+from methods import OBJECTIVES, SHAPE, argv, needs_packages, train
 
 import nanofuture as nf
 import reproduce
-from nanofuture.lab import publishing
-from nanofuture.lab.experiment import Trial, folder_name, summary, tabulate, verdicts
+from nanofuture.lab.keys import folder_name
+from nanofuture.lab.results import summary, tabulate, verdicts
 from nanofuture.lab.schedule import Schedule
-from nanofuture.runtime.folder import RunFolder
+from nanofuture.lab.trial import Trial
+from nanofuture.train.folder import RunFolder
+from nanofuture.train.scripts import objective_in
+from nanofuture.train.settings import corpus_of
 
 MINUTE = argv(**SHAPE, steps=4, lr=1e-2, batch_size=2, eval_tokens=64, log_every=1, device="cpu")
 
 
 def grid(name, text, out, size=None, typed=()):
     args = argparse.Namespace(size=size, code=text, prose=None, out=out, jobs=1, seeds=2)
-    return reproduce.trials(reproduce.at_size(reproduce.EXPERIMENTS[name], size), args, ["--device", "cpu", *typed])
+    experiment = reproduce.at_size(reproduce.EXPERIMENTS[name], size)
+    return reproduce.schedule_of(experiment, args, ["--device", "cpu", *typed]).fresh(experiment.seeds[:2])
 
 
 def config(trial):
-    return reproduce.configured([trial.script.stem, *trial.flags])
+    return objective_in(trial.script), trial.cfg
 
 
 @pytest.mark.parametrize(("name", "size"), [*((name, None) for name in reproduce.EXPERIMENTS), ("star", "small")])
+@pytest.mark.slow
 def test_every_row_parses_and_shares_its_baselines_seed_and_optimizer(name, size, text, tmp_path):
     found = grid(name, text, tmp_path, size, argv(layers=2) if name == "text" else ())
     shared = {}
@@ -48,6 +55,7 @@ def test_every_row_parses_and_shares_its_baselines_seed_and_optimizer(name, size
             assert spent == pytest.approx(budget, rel=0.01) and (row == "NTP" or cfg.steps < base[1].steps)
 
 
+@needs_packages("peft", "matplotlib")
 def test_an_experiment_runs_and_then_skips_what_is_finished(text, tmp_path, capsys, monkeypatch):
     def in_this_process(trial, *words):  # test_sweep.py starts real ones
         with alone, contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -81,12 +89,14 @@ def test_little_text_is_little_and_shares_no_paragraph_with_its_validation(text,
 def test_a_run_is_reused_only_if_nothing_that_decides_it_changed(text, tmp_path):
     def name(source="", **flags):
         (tmp_path / "ntp.py").write_text(source)
-        return folder_name(tmp_path / "ntp.py", nf.Config(**{"data": text} | flags))
+        cfg = nf.Config(**{"data": text} | flags)
+        return folder_name(tmp_path / "ntp.py", cfg, corpus_of(cfg))
 
     assert name() == name(micro_batch=1, device="cpu") == name(data=f"{text}/")
     assert len({name(), name("edited"), name(lr=1), name(seed=1), name(data=f"{text}/59.txt")}) == 5
 
 
+@needs_packages("matplotlib")
 def test_compare_counts_a_teachers_cost(text, tmp_path):
     rows = [("ntp", {}), ("fsp", {"summary": "revlm"})]
     runs = [train(OBJECTIVES[name], text, tmp_path / name, **flags).cfg.out for name, flags in rows]
@@ -109,7 +119,7 @@ def test_figures_by_hand(tmp_path):
 
 def test_siblings_are_tuned_for_speed_and_not_for_where_they_end(tmp_path):
     experiment = replace(reproduce.EXPERIMENTS["siblings"], rows={"NTP": "ntp"}, settings={"2": "--data siblings-2"})
-    schedule = Schedule(experiment, ["--device", "cpu"], tmp_path, 1)
+    schedule = Schedule(experiment, ["--device", "cpu"], tmp_path, 1, {}, reproduce.flops_a_token)
     curves = {1e-2: [0.1, 0.9], 2e-2: [0.1, 0.2], 4e-2: [0.7, 0.7], 8e-2: [0.1, 0.8]}  # the mark is 0.75 ** 2
     for flags, (trial,) in schedule.tuning["2", "NTP"]:
         trial.run.folder.mkdir()
@@ -162,6 +172,7 @@ def test_mistakes_get_one_line(words, cause, tmp_path):
 
 
 PAGE = reproduce.HERE / "docs/results.md"
+publishing = SimpleNamespace(**runpy.run_path(str(PAGE.with_name("publish.py"))))
 
 
 def test_the_results_page_shows_its_data_file():

@@ -22,8 +22,8 @@ import data
 import nanofuture as nf
 from fsp import FSP
 from hilp import HiLP
-from nanofuture.runtime.config import spelled
-from nanofuture.runtime.folder import RunFolder
+from nanofuture.base.flags import spelled
+from nanofuture.train.folder import RunFolder
 from ncp import NCP
 from ntp import NTP
 
@@ -46,6 +46,7 @@ def size(path):
         return 0
 
 
+@pytest.mark.slow
 def test_kill_9_at_any_moment(text, tmp_path):
     """NANOFUTURE_KILLS=50 makes this the long version."""
     kills, rng, out = int(os.environ.get("NANOFUTURE_KILLS", 6)), random.Random(0), tmp_path / "killed"
@@ -77,6 +78,7 @@ def test_kill_9_at_any_moment(text, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "ranks"), [(signal.SIGINT, 1), (signal.SIGHUP, 1), (signal.SIGTERM, 2)])
+@pytest.mark.slow
 def test_a_signal_saves_and_the_run_resumes_on_one_rank(kind, ranks, text, tmp_path):
     flags = SHAPE | dict(data=text, steps=10**6, warmup=0, save_every=0, log_every=1, dtype="float64", device="cpu")
     command = [*(torchrun() if ranks > 1 else [sys.executable]), "ntp.py", *argv(**flags, out=tmp_path / "a")]
@@ -146,10 +148,13 @@ def test_overwritten_bytes_are_refused_or_harmless(text, tmp_path):
     folder = RunFolder(train(NTP, text, tmp_path, stop_at=2).cfg.out)
     whole, state, rng = folder.checkpoint.read_bytes(), copy.deepcopy(folder.restore()), random.Random(0)
     refused = 0
+    del state["sample"]["device"]
     for start in rng.sample(range(len(whole) - 4), 200):
         folder.checkpoint.write_bytes(whole[:start] + rng.randbytes(4) + whole[start + 4 :])
         try:
-            same(folder.restore(), state, 0)  # the zip has padding and dates too
+            found = folder.restore()  # the zip has padding and dates too
+            assert found["sample"].pop("device") == "cpu"
+            same(found, state, 0)
         except nf.UserError:
             refused += 1
     assert refused > 150
@@ -177,6 +182,7 @@ def test_flags_may_be_paths_and_numpys_or_torchs_values(text, tmp_path):
     same(model.state_dict(), train(NTP, text, tmp_path / "b", lr=0.125, seed=3).state_dict(), 0)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_more_ranks(text, tmp_path):
     train(HiLP, text, tmp_path / "a", dtype="float64", stop_at=2)
     run(*torchrun(3), "-m", "nanofuture", "hilp", "--resume", "--out", tmp_path / "a")
@@ -185,7 +191,7 @@ def test_a_run_resumes_on_more_ranks(text, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["odd", "grad_norm"])
-def test_a_non_finite_step_stops_the_run_and_keeps_the_checkpoint(name, text, tmp_path):
+def test_a_non_finite_step_stops_the_run_and_keeps_the_checkpoint(name, text, tmp_path, capsys):
     class Odd(NTP):
         calls = 0
 
@@ -195,8 +201,10 @@ def test_a_non_finite_step_stops_the_run_and_keeps_the_checkpoint(name, text, tm
             odd = (loss * (self.calls != 7)).sqrt() if name == "grad_norm" else loss / (self.calls != 7)
             return loss + odd, terms | {"odd": odd}
 
-    message = refusal(Odd, *argv(**SHAPE, data=text, out=tmp_path, steps=20, save_every=5, log_every=100))
-    assert f"{name} is " in message and "at step 7;" in message
+    with pytest.raises(SystemExit) as caught:
+        nf.main(Odd, argv(**SHAPE, data=text, out=tmp_path, steps=20, save_every=5, log_every=100))
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert caught.value.code == 3 and f"{name} is " in message and "at step 7;" in message
     assert nf.progress(tmp_path)["step"] == 5 and all(p.isfinite().all() for p in nf.load(Odd, tmp_path).parameters())
 
 
@@ -216,8 +224,14 @@ def test_a_full_disk_keeps_the_checkpoint(text, tmp_path):
 
 def test_an_existing_run_is_never_overwritten_or_resumed_as_another(text, tmp_path):
     train(HiLP, text, tmp_path, stop_at=2)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert {path.name for path in before} == {"config.json", "method.py", "checkpoint.pt", "log.jsonl"}
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    assert set(os.listdir(tmp_path)) - {".lock"} == {
+        "config.json",
+        "method.py",
+        "nanofuture",
+        "checkpoint.pt",
+        "log.jsonl",
+    }
     assert before[tmp_path / "method.py"] == (ROOT / "hilp.py").read_bytes()
     assert "already holds a run" in refusal(HiLP, "--out", tmp_path)
     for flags, cause in [
@@ -229,7 +243,7 @@ def test_an_existing_run_is_never_overwritten_or_resumed_as_another(text, tmp_pa
         assert cause in refusal(HiLP, "--out", tmp_path, "--resume", *flags)
     for words in (["--resume", "--out"], ["sample"], ["eval"]):
         assert "trained with HiLP, not NTP; open it with hilp.py" in refusal(NTP, *words, tmp_path)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
 
 
 def test_data_may_move_but_not_change(tmp_path):
@@ -311,19 +325,11 @@ def test_a_smoke_test_says_what_it_was_and_suggests_a_bounded_next_step(tmp_path
     assert json.loads((tmp_path / "config.json").read_text())["flags"]["vocab_size"] == 50304
 
 
-def test_a_flag_overrides_the_script_which_overrides_the_size():
-    @dataclasses.dataclass
-    class Config(nf.Config):
-        lr: float = 0.5
-
-    cfg = Config.sized(size="1b", layers=3)
-    assert (cfg.seed, cfg.width, cfg.lr, cfg.layers) == (0, 1536, 0.5, 3)
-
-
 @every_objective
 def test_help_explains_every_flag(cls, capsys):
     with pytest.raises(SystemExit):
         nf.main(cls, ["--help"])
     text = capsys.readouterr().out
     assert sys.modules[cls.__module__].__doc__.splitlines()[0] in text
-    assert all(spelled(name) in text for name in cls.config_class().__dataclass_fields__)
+    assert all(spelled(name) in text for name in cls.config_class().declared() if name != "data_rules")
+    assert "--data-rules" not in text

@@ -14,8 +14,8 @@ from test_data import expected, json_lines, parquet, quick, tokens
 
 import data
 import nanofuture as nf
-from nanofuture.corpora import splits
-from nanofuture.corpora.opening import open_corpus
+from nanofuture.data import splits, tokenizer
+from nanofuture.data.opening import open_corpus
 from ntp import NTP
 
 
@@ -44,7 +44,7 @@ def letters(found):
 @example(sizes=[2_000_000, *[10] * 200])
 def test_whatever_the_sizes_and_order_most_text_trains_and_some_validates(sizes):
     def documents():
-        return (nf.tokenizer.pieces([chr(48 + i) * size]) for i, size in enumerate([*sizes, 100]))
+        return (tokenizer.pieces([chr(48 + i) * size]) for i, size in enumerate([*sizes, 100]))
 
     pieces = list(splits.split_documents(documents))
     assert "".join(piece.text for piece in pieces) == "".join("".join(document) for document in documents())

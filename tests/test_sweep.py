@@ -12,16 +12,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from methods import OBJECTIVES, ROOT, SHAPE, argv
+from methods import OBJECTIVES, ROOT, SHAPE, argv, needs_packages
 
 import nanofuture as nf
 import reproduce
 from nanofuture.lab import intervals, keys, search
+from nanofuture.lab.results import against_baseline
 from nanofuture.lab.schedule import Schedule
-from nanofuture.lab.sweep import as_experiment, judge
 from nanofuture.lab.trial import Trial, run_all
-from nanofuture.runtime.folder import RunFolder
-from nanofuture.runtime.scripts import objective_in
+from nanofuture.train.folder import RunFolder
+from nanofuture.train.scripts import objective_in
+from nanofuture.train.settings import corpus_of
 
 QUICK = argv(**SHAPE, steps=12, batch_size=4, eval_tokens=128, device="cpu", jobs=1)
 
@@ -72,6 +73,7 @@ def test_equal_rows_get_a_verdict_one_time_in_twenty():
     assert 0.035 < np.mean(wrong) < 0.065
 
 
+@needs_packages("matplotlib")
 def test_a_copy_is_within_noise_and_a_broken_one_is_worse(sweep, tmp_path):
     shutil.copy(ROOT / "ntp.py", "my copy.py")
     Path("idle.py").write_text((ROOT / "ntp.py").read_text().replace("optimizer.step(rate)", "optimizer.step(0.0)"))
@@ -146,11 +148,11 @@ def test_a_key_follows_the_package_and_what_a_script_imports(text, tmp_path, mon
 
     def changes(path):
         cfg = nf.Config(data=text, init_from=str(tmp_path / "run-2026122707"))
-        before = keys.folder_name(tmp_path / "mine.py", cfg)
+        before = keys.folder_name(tmp_path / "mine.py", cfg, corpus_of(cfg))
         path.write_text(path.read_text() + "\nedited = True\n")
-        return keys.folder_name(tmp_path / "mine.py", cfg) != before
+        return keys.folder_name(tmp_path / "mine.py", cfg, corpus_of(cfg)) != before
 
-    assert all(changes(package / name) for name in ("model.py", "fast/norm.py", "corpora/corpus.py"))
+    assert all(changes(package / name) for name in ("model.py", "fast/norm.py", "data/corpus.py"))
     assert all(changes(tmp_path / name) for name in ("helper.py", "parts/a.py", "run-2026122707/checkpoint.pt"))
     assert not changes(tmp_path / "other.py") and not changes(package / "lab/report.py")
 
@@ -196,9 +198,9 @@ def test_rows_of_different_contexts_are_scored_on_the_same_text(text, tmp_path, 
 
 
 def test_one_diverged_seed_does_not_hide_the_others():
-    base = {"val_bpb": [2.0, 2.1, 2.2], "diverged": [False] * 3, "tuning": []}
-    row = {"val_bpb": [2.1, 2.2, 8.0], "diverged": [False, False, True]}
-    found = judge([base, row], "val_bpb", as_experiment(["ntp"], [], None, 1))["rows"][1]
+    base = {"setting": "", "val_bpb": [2.0, 2.1, 2.2], "diverged": [False] * 3, "tuning": []}
+    row = {"setting": "", "val_bpb": [2.1, 2.2, 8.0], "diverged": [False, False, True]}
+    found = against_baseline(row, [base, row], "val_bpb")
     assert found["verdict"] == "within noise" and found["without_diverged"] == pytest.approx([0.1] * 3)
 
 
@@ -220,6 +222,7 @@ def test_runs_are_dealt_to_free_gpus(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="no SIGTERM")
+@pytest.mark.slow
 def test_a_stopped_sweep_saves_its_run_and_resumes_it(text, tmp_path):
     words = ["sweep", "ntp", "ntp --lr 1e30", "--data", text, *QUICK, "--steps", "300", "--seeds", "1", "--json"]
     process = subprocess.Popen([sys.executable, ROOT / "reproduce.py", *words, "--out", tmp_path])

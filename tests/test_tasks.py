@@ -11,10 +11,10 @@ from methods import OBJECTIVES, argv, build, every_objective, fit, needs, refusa
 
 import nanofuture as nf
 from fsp import FSP
-from nanofuture.corpora.opening import open_corpus
-from nanofuture.inference.evaluate import max_attention_logit, validate
-from nanofuture.runtime.folder import RunFolder
-from nanofuture.runtime.plan import plan
+from nanofuture.data.opening import open_corpus
+from nanofuture.infer.evaluate import max_attention_logit, validate
+from nanofuture.train.folder import RunFolder
+from nanofuture.train.plan import plan
 from ntp import NTP
 
 SMALL = dict(layers=2, width=16, ffn=24, heads=2, kv_heads=1, eval_tokens=256, device="cpu")
@@ -144,6 +144,7 @@ def test_siblings_are_sampled_however_the_rows_are_split():
 
 @every_objective
 @pytest.mark.parametrize("data", ["star-2-3", "siblings-1"])
+@pytest.mark.slow
 def test_every_objective_trains_resumes_and_scores(cls, data, tmp_path, capsys):
     flags = SMALL | needs(cls) | dict(data=data, steps=4, batch_size=4)
     whole = nf.train(cls, **flags, out=str(tmp_path / "whole"))

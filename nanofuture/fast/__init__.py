@@ -1,1 +1,1 @@
-"""The same mathematics as the reading path, faster. tests/test_fast.py holds each piece equal to its plain twin."""
+"""How the core's definitions are run quickly. An edit to the core needs no matching edit here."""

@@ -1,9 +1,36 @@
-"""The twin of losses.with_gradients."""
+"""Gradients that are worked out during the forward pass, and handed to autograd in the backward."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+class Gradients(dict[Tensor, Tensor]):
+    """For each tensor, a running sum that starts at zero."""
+
+    def __missing__(self, x: Tensor) -> Tensor:
+        self[x] = torch.zeros_like(x)
+        return self[x]
+
+
+def gradients_of(value: Tensor, inputs: list[Tensor]) -> dict[Tensor, Tensor]:
+    """What `value.backward()` would give to each leaf: those of `inputs`, and any other that it was made from."""
+    leaves, seen, waiting = [], set(), [value.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        waiting += [following for following, _ in node.next_functions]
+    if not leaves:
+        return {}
+    shared = not set(leaves) <= set(inputs)  # another leaf may be reached through a graph that is needed again
+    with torch.autocast(value.device.type, enabled=False):
+        found = torch.autograd.grad(value, leaves, retain_graph=shared, allow_unused=True)
+    return {leaf: gradient for leaf, gradient in zip(leaves, found) if gradient is not None}
 
 
 class KnownGradients(torch.autograd.Function):

@@ -1,21 +1,27 @@
-"""The twin of F.rms_norm on a CPU, where torch has no fused kernel for it."""
+"""A quicker F.rms_norm for CPUs, where torch has no fused kernel for it.
+
+It stands in for torch's function and not for the code that calls it, so whatever that code becomes still runs.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import rms_norm
 
 
-def suits_cpu_kernel(x: Tensor, weight: Tensor) -> bool:
-    return x.is_cpu and x.dtype == weight.dtype and not torch.compiler.is_compiling()
+def quicker(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A faster kernel for `function` if that is F.rms_norm, and otherwise `function` itself."""
+    return _rms_norm if function is rms_norm and not torch.compiler.is_compiling() else function
 
 
-def cpu_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if torch.is_grad_enabled():
+def _rms_norm(x: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    if weight is None or not eps or len(normalized_shape) > 1 or not x.is_cpu or x.dtype != weight.dtype:
+        return rms_norm(x, normalized_shape, weight, eps)
+    if x.numel() > 2**14 or not torch.is_inference_mode_enabled():
         return _OnCPU.apply(x, weight, eps)
-    if x.numel() > 2**14 or not torch.is_inference_mode_enabled() or type(x) is not Tensor:
-        return (x * _scale(x, eps)).mul_(weight)
     # In decoding, time goes on the number of calls. x / sqrt(mean(x^2) + eps) is sqrt(D) x / hypot(|x|, sqrt(D eps)).
     D = x.size(-1)
     floor, zero = _constants(D * eps, x.dtype)
@@ -28,17 +34,13 @@ def _constants(square: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return torch.tensor(square**0.5, dtype=dtype, device="cpu"), torch.zeros((), dtype=dtype, device="cpu")
 
 
-def _scale(x: Tensor, eps: float) -> Tensor:
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    return torch.full_like(length, eps).addcmul_(length, length, value=1 / x.size(-1)).rsqrt_()
-
-
 class _OnCPU(torch.autograd.Function):
     """The backward borrows LayerNorm's: a few passes, not a dozen."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = _scale(x, eps)
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = torch.full_like(length, eps).addcmul_(length, length, value=1 / x.size(-1)).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 

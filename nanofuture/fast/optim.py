@@ -1,19 +1,28 @@
-"""The twins of optim.adamw_update and optim.muon_update: many tensors in one call, updated in place.
+"""Quicker forms of two functions in optim.py. Each is compared with that function, and used only if they agree.
 
-They are functions, since building a torch.optim.Optimizer imports the compiler, which doubles a small run's start-up.
+They are PyTorch's fused AdamW, for large tensors, and Newton-Schulz with fewer FLOPs, for oblong matrices.
 """
 
 import functools
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-States = list[dict[str, Tensor]]
+LEAST_SIZE = 2**18  # on a CPU, a tensor with fewer weights stays in the cache, and gains little
+State = dict[str, Tensor]
+Orthogonalise = Callable[[Tensor], Tensor]
 
 
-def fused_adamw(params: list[Any], states: States, lr: float, decay: float, betas: tuple[float, float]) -> None:
+def worth_fusing(p: Tensor) -> bool:
+    return not p.is_cpu or p.numel() >= LEAST_SIZE
+
+
+def fused_adamw(params: list[Any], states: list[State], lr: float, decay: float, betas: tuple[float, float]) -> None:
+    """Building a torch.optim.Optimizer would import the compiler, which doubles a small run's start-up."""
     means, squares, steps = ([state[key] for state in states] for key in ("mean", "square", "steps"))
     adamw(
         params, [p.grad for p in params], means, squares, [], steps, fused=True, amsgrad=False,
@@ -21,41 +30,54 @@ def fused_adamw(params: list[Any], states: States, lr: float, decay: float, beta
     )  # fmt: skip
 
 
-def stacked_muon(
-    params: list[Any],
-    states: States,
-    lr: float,
-    decay: float,
-    momentum: float,
-    abc: tuple[float, ...],
-    piece: tuple[int, int],
-    bf16: bool,
-) -> None:
-    """For matrices made of pieces of one shape. Use `bf16` only where the run does: most CPUs are far slower in it."""
-    if not params:
-        return
-    grads, means = [p.grad for p in params], [state["mean"] for state in states]
-    for mean, grad in zip(means, grads):
-        mean.lerp_(grad, 1 - momentum)
-        grad.lerp_(mean, momentum)  # Nesterov
-    G = torch.cat([g.bfloat16() for g in grads] if bf16 else grads).view(-1, *piece)
-    updates = _orthogonalise(G, *abc).split([len(p) // piece[0] for p in params])
-    for p, update in zip(params, updates):
-        p.mul_(1 - lr * decay).view(update.shape).add_(update, alpha=-lr * 0.2 * max(piece) ** 0.5)
+@torch.no_grad()
+def is_adamw(step: Callable[[Tensor, State, float, float], None], state: State, betas: tuple[float, float]) -> bool:
+    """Whether step(p, state, lr, decay) does what `fused_adamw` does. `state` is a real parameter's, for its keys.
+
+    They are compared on vectors and matrices, early and late in a run, with gradients of every size.
+    """
+    if state.keys() != {"mean", "square", "steps"}:
+        return False
+    if _only_estimating():
+        return True
+    random = torch.Generator().manual_seed(0)
+    for shape, done in itertools.product([(64,), (8, 8)], [0, 50, 10**3, 10**6]):
+        start = torch.randn(shape, generator=random) * torch.logspace(-3, 1, 64).view(shape)
+        gradients = torch.randn(3, *shape, generator=random) * torch.logspace(4, -12, 64).view(shape)
+        results = []
+        for fused in (False, True):
+            p = start.clone()
+            trial = {"mean": torch.zeros(shape), "square": torch.zeros(shape), "steps": torch.tensor(float(done))}
+            for gradient, lr in zip(gradients, [0.5, 1e-3, 0.1]):
+                p.grad = gradient.clone()
+                if fused:
+                    fused_adamw([p], [trial], lr, 0.3, betas)
+                else:
+                    step(p, trial, lr, 0.3)
+            results.append(p)
+        if not torch.allclose(results[0], results[1], rtol=1e-5, atol=1e-5):
+            return False
+    return True
 
 
-def _orthogonalise(G: Tensor, a: float, b: float, c: float) -> Tensor:
-    tall = G.size(1) > G.size(2)
-    X = G.mT if tall else G
-    X = X / X.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if X.size(2) >= 2 * X.size(1) and X.dtype != torch.bfloat16:
-        X = _on_the_square(X, 2, a, b, c)  # in two goes: over five steps, rounding errors in X X^T would grow large
-        X = _on_the_square(X, 3, a, b, c)
-    else:
-        for _ in range(5):
-            A = X @ X.mT
-            X = torch.baddbmm(X, torch.baddbmm(A, A, A, beta=b, alpha=c), X, beta=a)
-    return X.mT if tall else X
+def quickest_form(orthogonalise: Orthogonalise, abc: tuple[float, ...]) -> Orthogonalise:
+    """`orthogonalise`, with a shortcut for oblong matrices if it is five Newton-Schulz steps with these a, b, c."""
+
+    def with_shortcut(G: Tensor) -> Tensor:
+        if max(G.shape[1:]) < 2 * min(G.shape[1:]) or torch.is_autocast_enabled(G.device.type):  # bf16 is too coarse
+            return orthogonalise(G)
+        tall = G.size(1) > G.size(2)
+        X = (G.mT if tall else G) / G.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+        X = _on_the_square(X, 2, *abc)  # in two goes: over five steps, rounding errors in X X^T would grow large
+        X = _on_the_square(X, 3, *abc)
+        return X.mT if tall else X
+
+    if _only_estimating() or len(abc) != 3:
+        return orthogonalise
+    sizes = torch.logspace(-12, 4, 5, dtype=torch.float64)[:, None, None]
+    wide = torch.randn(5, 6, 16, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * sizes
+    equal = all(torch.allclose(orthogonalise(G.clone()).double(), with_shortcut(G), 0, 1e-9) for G in (wide, wide.mT))
+    return with_shortcut if equal else orthogonalise
 
 
 def _on_the_square(X: Tensor, steps: int, a: float, b: float, c: float) -> Tensor:
@@ -68,3 +90,8 @@ def _on_the_square(X: Tensor, steps: int, a: float, b: float, c: float) -> Tenso
         if step < steps - 1:
             A = Z @ A @ Z
     return functools.reduce(torch.matmul, reversed(factors)) @ X
+
+
+def _only_estimating() -> bool:
+    """A memory estimate runs on fake tensors, which have no values to compare."""
+    return type(torch.zeros(())) is not Tensor

@@ -1,4 +1,4 @@
-"""The twin of nn.Linear on AMD's CPUs that have AVX-512.
+"""A quicker nn.Linear for AMD's CPUs that have AVX-512.
 
 torch multiplies fp32 matrices with Intel's MKL, which leaves half of such a core idle. oneDNN, which torch also
 carries, does not; without AVX-512 it is the slower. `torch.backends.mkldnn.enabled = False` turns this off.

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import torch
 
-from nanofuture.corpora.corpus import Corpus
-from nanofuture.corpora.opening import corpus_of, open_corpus
-from nanofuture.runtime.config import LOGISTICS, Config
-from nanofuture.runtime.folder import RunFolder
-from nanofuture.runtime.plan import WHERE_FROM
-from nanofuture.runtime.scripts import shipped
-
-PACKAGE = Path(__file__).parents[1]
+from nanofuture.config import Config
+from nanofuture.data.corpus import Corpus
+from nanofuture.data.opening import open_corpus
+from nanofuture.train.folder import RunFolder
+from nanofuture.train.provenance import PACKAGE, package_files
+from nanofuture.train.scripts import shipped
+from nanofuture.train.settings import LOGISTICS, WHERE_FROM
 
 
 def digest(value: object) -> str:
@@ -25,13 +24,6 @@ def digest(value: object) -> str:
 @functools.cache
 def fingerprint(data: str) -> dict[str, str | int]:
     return open_corpus(data).fingerprint
-
-
-def _package_files(folder: Path) -> list[Path]:
-    """Of our own package, lab/ only measures and tabulates, and a wheel's scripts/ count only if imported."""
-    skipped = ("lab", "scripts") if folder.name == PACKAGE.name else ()
-    files = [*folder.rglob("*.py"), *folder.rglob("*.toml")]
-    return sorted(path for path in files if path.relative_to(folder).parts[0] not in skipped)
 
 
 @functools.cache
@@ -53,11 +45,11 @@ def sources(script: Path) -> str:
             beside = script.parent / name
             found = [beside.with_suffix(".py") if beside.with_suffix(".py").is_file() else ours.get(name)]
             if beside.is_dir() and name != PACKAGE.name:
-                found += _package_files(beside)
+                found += sorted([*beside.rglob("*.py"), *beside.rglob("*.toml")])
             files += [file for file in found if file and file not in files]
     own_copy = script.parent / PACKAGE.name  # a script in another checkout runs on that one's package
-    files += _package_files(own_copy if (own_copy / "__init__.py").is_file() else PACKAGE)
-    return digest([hashlib.sha256(path.read_bytes()).hexdigest() for path in files])
+    package = package_files(own_copy if (own_copy / "__init__.py").is_file() else PACKAGE)
+    return digest([package, [path.read_bytes() for path in files]])
 
 
 def _contents(value: object, planned: str) -> object:
@@ -75,11 +67,11 @@ def _contents(value: object, planned: str) -> object:
     return value
 
 
-def folder_name(script: Path, cfg: Config, corpus: Corpus | None = None, planned: str = "") -> str:
+def folder_name(script: Path, cfg: Config, corpus: Corpus, planned: str = "") -> str:
     """`planned` is the folder of another such run, if this one builds on it."""
     ignored = {*LOGISTICS, *WHERE_FROM} - {"eval_every", "eval_tokens"}
     flags = {name: value for name, value in asdict(cfg).items() if name not in ignored}
     flags |= {name: _contents(flags[name], planned) for name in ("init_from", *cfg.own_flags()) if name in flags}
     precision = cfg.dtype or "float32"
-    data = (corpus or corpus_of(cfg)).fingerprint
+    data = corpus.fingerprint
     return f"{script.stem}-{digest([sources(script), str(torch.__version__), flags, precision, data])}"

@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
+from nanofuture.base.errors import UserError, out_of_memory
+from nanofuture.base.ranks import summed
 from nanofuture.batch import Batch
 from nanofuture.fast.allocator import tune_process
-from nanofuture.lab.meter import Figures
 from nanofuture.objective import Loss, Objective
-from nanofuture.runtime.device import pick_device, process_group
-from nanofuture.runtime.errors import UserError, out_of_memory
-from nanofuture.runtime.loop import Run
-from nanofuture.runtime.ranks import summed
+from nanofuture.train.device import pick_device, process_group
+from nanofuture.train.loop import Run
+from nanofuture.train.meter import Figures
 
 
 def clock(device: torch.device) -> float:

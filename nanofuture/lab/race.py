@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from nanofuture.base.errors import UserError
 from nanofuture.lab.report import Row
 from nanofuture.lab.trial import cause_in
-from nanofuture.runtime.errors import UserError
-from nanofuture.runtime.folder import RunFolder
+from nanofuture.train.folder import RunFolder
 
 NANOGPT_CPU_RECIPE = (  # as its README has it
     "config/train_shakespeare_char.py --device=cpu --compile=False --eval_iters=20 --log_interval=1 --block_size=64 "

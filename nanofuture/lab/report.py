@@ -2,13 +2,12 @@
 
 import importlib.util
 import itertools
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nanofuture.runtime.errors import notice, printable
+from nanofuture.base.errors import notice, printable
 
 Row = dict[str, Any]
 PALETTE = ["#555555", "#0072b2", "#009e73", "#d55e00", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]  # Okabe and Ito's
@@ -21,8 +20,9 @@ def style(scripts: list[str], order: Sequence[str] = ()) -> list[dict[str, str]]
     return [{"color": colours[script], "linestyle": dash} for script, dash in zip(scripts, dashes)]
 
 
-def table(rows: list[Row], columns: dict[str, str]) -> str:
-    """Markdown. `columns` maps each heading to a format string over a row's keys."""
+def table(rows: list[Row], columns: dict[str, str] | None = None) -> str:
+    """Markdown. `columns` maps each heading to a format string over a row's keys; unset: each key is a column."""
+    columns = columns or {name: f"{{{name}}}" for row in rows for name in row}
 
     def cell(row: Row, form: str) -> str:
         try:
@@ -34,11 +34,6 @@ def table(rows: list[Row], columns: dict[str, str]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(text.ljust(width) for text, width in zip(line, widths)) + " |" for line in cells)
-
-
-def as_json(value: Any) -> str:
-    """Strict JSON, in which a figure that is not finite is null."""
-    return json.dumps(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None))
 
 
 @contextmanager

@@ -9,21 +9,22 @@ from pathlib import Path
 
 import torch
 
-from nanofuture.corpora.corpus import Corpus, TaskCorpus
-from nanofuture.corpora.opening import corpus_of
-from nanofuture.lab import keys, meter, search
+from nanofuture.base.errors import UserError, notice
+from nanofuture.base.flags import as_words, spelled
+from nanofuture.config import GPU_SIZES, Config
+from nanofuture.data.corpus import Corpus, TaskCorpus
+from nanofuture.lab import keys, search
 from nanofuture.lab.experiment import Experiment, Grid, carry_out
 from nanofuture.lab.measure import TimedRun
 from nanofuture.lab.report import Row
 from nanofuture.lab.search import Axes, Entry, Flags
 from nanofuture.lab.trial import Trial, run_all
 from nanofuture.objective import Objective
-from nanofuture.runtime.config import GPU_SIZES, Config
-from nanofuture.runtime.errors import UserError, notice
-from nanofuture.runtime.flags import as_words, spelled
-from nanofuture.runtime.folder import RunFolder
-from nanofuture.runtime.plan import ADJUSTABLE, WHERE_FROM, completed, with_defaults
-from nanofuture.runtime.slips import build
+from nanofuture.train import meter
+from nanofuture.train.folder import RunFolder
+from nanofuture.train.mistakes import build
+from nanofuture.train.plan import ADJUSTABLE
+from nanofuture.train.settings import WHERE_FROM, completed, corpus_of, with_defaults
 
 FIRST_TUNING_SEED = 1000  # reported seeds lie below it
 Key = tuple[str, str]  # a setting, and a row
@@ -46,11 +47,11 @@ class Schedule:
         typed: Sequence[str],
         out: Path,
         jobs: int,
-        corpora: dict[str, str] | None = None,
-        flops_a_token: Callable[[type[Objective], Config], float] = counted_flops,
+        corpora: dict[str, str],
+        flops_a_token: Callable[[type[Objective], Config], float],
     ) -> None:
         self.experiment, self.typed, self.out, self.jobs = experiment, list(typed), out, jobs
-        self.corpora, self.count = corpora or {}, flops_a_token
+        self.corpora, self.count = corpora, flops_a_token
         self.threads = max(torch.get_num_threads() // jobs, 1)
         self.rows = {label: Entry.of(row) for label, row in experiment.rows.items()}
         self.first = next(iter(self.rows))
@@ -96,7 +97,7 @@ class Schedule:
         tokens = cfg.batch_size * cfg.seq_len
         if measure == "tokens":
             return tokens
-        name = repr([self.rows[row].script, replace(cfg, seed=0, steps=1, lr=1, weight_decay=0, data="")])
+        name = repr([self.rows[row].path, replace(cfg, seed=0, steps=1, lr=1, weight_decay=0, data="")])
         if name not in self._flops:
             self._flops[name] = self.count(self.rows[row].objective, cfg)
         return tokens * self._flops[name]
@@ -116,7 +117,7 @@ class Schedule:
         planned = str(baseline.run.folder) if baseline else ""
         words = [*self._words(key, planned), *as_words(chosen)]
         words += [*self._equal_steps(key, chosen), "--seed", str(seed)]
-        script, (cfg, corpus) = self.rows[key[1]].script, self._configure(key, words)
+        script, (cfg, corpus) = self.rows[key[1]].path, self._configure(key, words)
         run = RunFolder(self.out / keys.folder_name(script, cfg, corpus, planned))
         if run.config.exists() and planned not in words:
             for name in (name for name in ADJUSTABLE if run.describe()["flags"][name] != getattr(cfg, name)):
@@ -277,7 +278,7 @@ class Schedule:
             torch.set_num_threads(threads)
         return self.step_cost(row, cfg, "flops") / statistics.median(sample["step"] for sample in run.samples)
 
-    def carry_out(self, seeds: Sequence[int]) -> tuple[Grid, list[Row]]:
+    def carry_out(self, seeds: Sequence[int]) -> list[Row]:
         """Tunes, and trains each row's choice on `seeds`. The results also say what was tried, and at what cost."""
         chosen = self.tune()
         grid = self.fresh(seeds, chosen)
@@ -293,4 +294,4 @@ class Schedule:
             for name in edges:
                 where = ", ".join(filter(None, key))
                 notice(f"{where}: the best {spelled(name)}, {chosen[key][name]:g}, is at the edge of its grid")
-        return grid, results
+        return results

@@ -2,17 +2,15 @@
 
 import itertools
 import math
-import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
-from nanofuture.objective import Objective
-from nanofuture.runtime.config import LOGISTICS, Config
-from nanofuture.runtime.errors import Parser, UserError
-from nanofuture.runtime.flags import kinds, spelled
-from nanofuture.runtime.scripts import main_class, objective_in, shipped, typed_flags
+from nanofuture.base.errors import Parser, UserError
+from nanofuture.base.flags import kinds, spelled
+from nanofuture.config import Config
+from nanofuture.train.scripts import Script
+from nanofuture.train.settings import LOGISTICS
 
 Flags = dict[str, Any]
 Axes = dict[str, list[Any]]  # a flag's name, and the values to try
@@ -21,48 +19,20 @@ NOT_TUNED = {*LOGISTICS, "seed", "data", "val_data", "encoding", "data_rules"}
 
 
 @dataclass
-class Entry:
-    """A row as it was typed: `ntp`, or `mine.py --weight 0.1 --grid tau=4,8`."""
+class Entry(Script):
+    """A script as it was typed, with any grid of its own: `ntp`, or `mine.py --weight 0.1 --grid tau=4,8`."""
 
-    script: Path
-    words: list[str]
-    grid: list[str]
+    grid: Sequence[str] = ()
 
     @classmethod
-    def of(cls, row: str) -> "Entry":
-        try:
-            is_path = len(row) < 256 and Path(row).is_file()  # which may hold spaces or backslashes
-            name, *words = [row] if is_path else shlex.split(row) or [""]
-        except ValueError as error:
-            raise UserError(f"{row!r} is not a script and its flags ({error})") from error
-        if name.endswith(".py") or Path(name).name != name:
-            script = Path(name).expanduser()
-            Config.require(script.is_file(), f"there is no script {name}")
-        else:
-            methods = {stem: path for stem, path in shipped().items() if main_class(path)}
-            if name not in methods:
-                raise UserError(f"{name!r} is no method; name one of {', '.join(methods)}, or a path that ends in .py")
-            script = methods[name]
-        Config.require(main_class(script), f"{name} is not a method file: it never calls nf.main(ItsObjective)")
-        guarded = b"__name__" in script.read_bytes()  # or reading its flags would start it
-        Config.require(guarded, f'{name} must call nf.main under `if __name__ == "__main__":`')
-        parser = Parser(allow_abbrev=False, add_help=False)
+    def of(cls, text: str) -> Self:
+        entry, parser = super().of(text), Parser(add_help=False)
         parser.add_argument("--grid", action="append", default=[])
-        own, words = parser.parse_known_args(words)
-        return cls(script.absolute(), words, own.grid)
-
-    @property
-    def objective(self) -> type[Objective]:
-        return objective_in(self.script)
-
-    def flags(self, words: Sequence[str]) -> Flags:
-        try:
-            return typed_flags(self.objective, list(words))
-        except UserError as error:
-            raise UserError(f"{self.script.name}: {error}") from error
+        own, words = parser.parse_known_args(entry.words)
+        return cls(entry.path, words, own.grid)
 
     def has(self, name: str) -> bool:
-        return any(f.name == name for f in fields(self.objective.config_class()))
+        return name in self.objective.config_class().declared()
 
     def value(self, name: str, word: str) -> Any:
         """`word`, read as this script reads that flag."""
@@ -94,8 +64,8 @@ def axes_of(entry: Entry, shared: dict[str, list[str]]) -> Axes:
     """The row's own grid, and the shared one but for the flags that the row lacks or sets itself."""
     own, fixed = read_grid(entry.grid), entry.flags(entry.words)
     for name in own:
-        Config.require(entry.has(name), f"{entry.script.name} has no {spelled(name)} for its --grid")
-        Config.require(name not in fixed, f"{entry.script.name} has both {spelled(name)} and a --grid for it")
+        Config.require(entry.has(name), f"{entry.path.name} has no {spelled(name)} for its --grid")
+        Config.require(name not in fixed, f"{entry.path.name} has both {spelled(name)} and a --grid for it")
     grid = {name: words for name, words in shared.items() if entry.has(name) and name not in fixed} | own
     axes = {name: [entry.value(name, word) for word in words] for name, words in grid.items()}
     for name, values in axes.items():

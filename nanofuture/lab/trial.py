@@ -21,12 +21,12 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from nanofuture.corpora.tasks import find_task
+from nanofuture.base.errors import Diverged, UserError, notice
+from nanofuture.base.files import write_atomically
+from nanofuture.config import Config
+from nanofuture.data.tasks import find_task
 from nanofuture.lab import keys
-from nanofuture.runtime.config import Config
-from nanofuture.runtime.errors import UserError, notice
-from nanofuture.runtime.folder import RunFolder, write_atomically
-from nanofuture.runtime.training import DIVERGED
+from nanofuture.train.folder import RunFolder
 
 
 def cause_in(stderr: str) -> str:
@@ -68,9 +68,7 @@ class Trial:
             self._call(*self.flags, "--out", str(self.run.folder), "--resume")
             if not self.curve("val_bpb") or self.curve("val_bpb")[-1][0] < self.run.describe()["flags"]["steps"]:
                 raise UserError(f"{self.run.folder} was not validated at its last step, so it has no score")
-        except UserError as error:
-            if DIVERGED not in str(error):
-                raise
+        except Diverged as error:
             outcome = str(error).partition(";")[0]
         write_atomically(self.run.folder / "finished", lambda file: file.write(outcome.encode()))
 
@@ -129,7 +127,8 @@ class Trial:
             printed, complaint = self.process.communicate()
         if self.process.returncode:
             cause = cause_in(complaint) or f"exit code {self.process.returncode}"
-            raise UserError(f"{cause} (from: {shlex.join(command)})")
+            kind = Diverged if self.process.returncode == Diverged.STATUS else UserError
+            raise kind(f"{cause} (from: {shlex.join(command)})")
         return printed
 
 

@@ -1,0 +1,71 @@
+"""`python reproduce.py publish`: draws the tables and pictures of results.md from its data file."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from nanofuture.base.errors import notice
+from nanofuture.config import Config
+from nanofuture.lab.experiment import Experiment
+from nanofuture.lab.report import Row, table
+from nanofuture.lab.results import VERDICTS, draw, tabulate, verdicts
+
+
+def data_file(page: Path) -> Path:
+    return page.with_suffix("") / "figures.jsonl"
+
+
+def read(page: Path) -> dict[str, list[Row]]:
+    """Each experiment's results. The file has a line for each row of each."""
+    found: dict[str, list[Row]] = {}
+    for line in data_file(page).read_text(encoding="utf-8").splitlines():
+        row = json.loads(line)
+        row = {name: [math.nan if x is None else x for x in v] if type(v) is list else v for name, v in row.items()}
+        found.setdefault(row["experiment"], []).append(row)
+    return found
+
+
+def _compact(markdown: str) -> str:
+    return re.sub(r"-{4,}", "---", re.sub(r" {2,}", " ", markdown))
+
+
+def filled(text: str, experiments: dict[str, Experiment], results: dict[str, list[Row]]) -> str:
+    """The page, with a fresh table between each `<!-- NAME -->` and its `<!-- end -->`."""
+    tables = {name: tabulate(experiments[name], rows) for name, rows in results.items()}
+    judged = [
+        row | {"command": f"[`{name}`](#{name})"}
+        for name, experiment in experiments.items()
+        if name in results
+        for row in verdicts(experiment, results[name])
+    ]
+    beyond = {"verdict": "not testable at this size", "command": "[at full size](claims.md)"}
+    judged += [{"claim": text, "published": was} | beyond for e in experiments.values() for text, was in e.untestable]
+    tables["verdicts"] = table(judged, VERDICTS | {"`reproduce.py`": "{command}"})
+    for name, markdown in tables.items():
+        before, start, rest = text.partition(f"<!-- {name} -->\n")
+        _, end, after = rest.partition("<!-- end -->")
+        Config.require(start and end, f"the page has no <!-- {name} --> and <!-- end --> to put that table between")
+        text = f"{before}{start}{_compact(markdown)}\n{end}{after}"
+    return text
+
+
+def publish(experiments: dict[str, Experiment], names: list[str], out: Path, page: Path, order: Sequence[str]) -> None:
+    """Takes the named experiments' latest results from `out` into the data file, then draws all that it holds."""
+    data = data_file(page)
+    lines = data.read_text(encoding="utf-8").splitlines()
+    for name in names:
+        Config.require(name in experiments, f"there is no experiment {name!r}; try {', '.join(experiments)}")
+        Config.require((out / f"{name}.json").is_file(), f"{out} has no results yet; first run: reproduce.py {name}")
+        lines = [line for line in lines if json.loads(line)["experiment"] != name]
+        for row in json.loads((out / f"{name}.json").read_text(), parse_float=lambda x: float(f"{float(x):.5g}")):
+            del row["runs"]  # these, and the whole command, hold paths of one machine
+            row["command"] = experiments[name].rows[row["row"]]
+            lines.append(json.dumps({"experiment": name} | row, separators=(",", ":")))
+    data.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
+    results = read(page)
+    page.write_text(filled(page.read_text(encoding="utf-8"), experiments, results), encoding="utf-8")
+    notice(f"wrote {data} and {page}")
+    for name in names or results:
+        draw(experiments[name], results[name], data.with_name(f"{name}.png"), order)

@@ -1,0 +1,1 @@
+"""What everything else stands on: errors, flag parsing, atomic files and ranks."""

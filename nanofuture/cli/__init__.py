@@ -1,0 +1,1 @@
+"""The commands of a script: train, sample, eval, inspect and export."""

@@ -1,0 +1,81 @@
+"""The `eval` command."""
+
+import argparse
+import contextlib
+import json
+import sys
+from typing import Any
+
+from nanofuture.base.errors import Parser, need
+from nanofuture.cli.heldout import to_score
+from nanofuture.cli.opening import open_run
+from nanofuture.data.corpus import TaskCorpus
+from nanofuture.infer.decode import can_draft
+from nanofuture.infer.evaluate import (
+    accepted_per_step,
+    draft_on_real_text,
+    max_attention_logit,
+    validate,
+)
+from nanofuture.objective import Objective
+from nanofuture.train.folder import progress
+
+
+def eval_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
+    """Score a run on its validation split, on other data or, with --tasks, in lm-evaluation-harness."""
+    parser.add_argument("--data", help="unset: the run's own")
+    parser.add_argument("--split", choices=["val", "all"], help="unset: val of data that the run trained on, else all")
+    parser.add_argument("--encoding", help="of the text files in --data; unset: utf-8")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--eval-tokens", type=int, default=0, help="score only about this many, evenly spread")
+    parser.add_argument("--micro-batch", type=int, help="rows in one forward pass; unset: the run's own")
+    parser.add_argument("--prompts", type=int, default=16, help="decoded to count accepted drafts (default: 16)")
+    group = parser.add_argument_group("lm-evaluation-harness")
+    group.add_argument("--tasks", help="names, separated by commas")
+    group.add_argument("--include-path", help="a folder of your own task files")
+    group.add_argument("--limit", type=int, help="score only this many examples of each task")
+    group.add_argument("--num-fewshot", type=int, help="unset: each task's own")
+    group.add_argument("--confirm-run-unsafe-code", action="store_true", help="let tasks run code that the model wrote")
+    model, args = open_run(cls, parser, argv)
+    for name, least in {"eval_tokens": 0, "micro_batch": 1, "prompts": 1, "limit": 1, "num_fewshot": 0}.items():
+        value = getattr(args, name)
+        model.cfg.require(value is None or value >= least, f"--{name.replace('_', '-')} must be at least {least}")
+    model.cfg.micro_batch = args.micro_batch or model.cfg.micro_batch
+    figures = progress(args.run) | (_harness_figures if args.tasks else _validation_figures)(model, args)
+    print(json.dumps(figures) if args.json else "\n".join(_rows(figures)))
+
+
+def _validation_figures(model: Objective, args: argparse.Namespace) -> dict[str, Any]:
+    corpus = to_score(model.cfg, args.run, args.data, args.split, args.encoding)
+    scored = sum(int(batch.valid(1).sum()) for batch in corpus.validation(model.cfg, args.eval_tokens))
+    figures: dict[str, Any] = {"scored_tokens": scored} | validate(model, corpus, args.eval_tokens, args.head)
+    figures["max_attention_logit"] = max_attention_logit(model, corpus)
+    if args.head == "ntp" and can_draft(model) and not isinstance(corpus, TaskCorpus):
+        figures["accepted_per_step"] = accepted_per_step(model, corpus, temperature=0, prompts=args.prompts)
+        figures["accepted_per_step_sampled"] = accepted_per_step(model, corpus, temperature=1, prompts=args.prompts)
+        figures |= draft_on_real_text(model, corpus, args.eval_tokens)
+    return figures
+
+
+def _harness_figures(model: Objective, args: argparse.Namespace) -> dict[str, Any]:
+    need("eval", "lm_eval", "transformers")
+    options = {
+        name: getattr(args, name) for name in ("include_path", "limit", "num_fewshot", "confirm_run_unsafe_code")
+    }
+    with contextlib.redirect_stdout(sys.stderr):  # the harness prints as it goes
+        from nanofuture.infer.harness import run_tasks
+
+        return {"tasks": run_tasks(model, [name.strip() for name in args.tasks.split(",")], args.head, **options)}
+
+
+def _rows(figures: dict[str, Any], prefix: str = "") -> list[str]:
+    rows = []
+    for name, value in figures.items():
+        if isinstance(value, dict):
+            rows += _rows(value, f"{name} ")
+        else:
+            cells = [
+                f"{x:.4f}" if isinstance(x, float) else str(x) for x in (value if type(value) is list else [value])
+            ]
+            rows.append(f"{prefix + name:<26} {'  '.join(cells)}")
+    return rows

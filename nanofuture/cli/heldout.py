@@ -1,0 +1,78 @@
+"""What `eval` scores: a run's own validation split, or all of data that it did not train on."""
+
+import io
+import json
+from collections.abc import Iterator
+from contextlib import redirect_stderr, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nanofuture.base.errors import UserError, notice
+from nanofuture.config import Config
+from nanofuture.data.corpus import Corpus, TaskCorpus
+from nanofuture.data.files import assign, find_files, identity, listed
+from nanofuture.data.opening import open_corpus, open_whole
+from nanofuture.train.folder import RunFolder
+from nanofuture.train.settings import corpus_of
+
+
+def to_score(cfg: Config, run: str, data: str | None, split: str | None, encoding: str | None) -> Corpus:
+    """A corpus whose validation split is what these flags of `eval` mean."""
+    if not data and split != "all":
+        corpus = corpus_of(replace(cfg, encoding=encoding or cfg.encoding))
+        if corpus.fingerprint != RunFolder(run).describe()["data"]:
+            notice(f"{cfg.data} has changed since this run trained on it")
+        return corpus
+    if not data:
+        data, encoding = cfg.data, encoding or cfg.encoding
+    if split != "all" and (corpus_there := _as_trained_on(run, data, encoding)):
+        if not isinstance(corpus_there, TaskCorpus):
+            notice(f"this run trained on {data}, so its validation split is scored; --split all scores everything")
+        return corpus_there
+    if split == "val":
+        return open_corpus(data, cfg.tokenizer, encoding=encoding or "utf-8")
+    corpus = open_whole(data, cfg.tokenizer, encoding or "utf-8")
+    if not isinstance(corpus, TaskCorpus):
+        notice(f"all of {data} counts, {len(corpus.val):,} tokens; --split val or --eval-tokens scores less")
+    if seen := _trained_files(run, data):
+        notice(f"this run trained on {listed(seen)}, so the score is not held out")
+    return corpus
+
+
+def _lineage(run: str | None) -> Iterator[dict[str, Any]]:
+    """config.json of the run, then of those that it started from, as far as they are still there."""
+    seen = set()
+    with suppress(UserError):
+        while run and run not in seen:
+            seen.add(run)
+            yield (info := RunFolder(run).describe())
+            run = info["flags"]["init_from"]
+
+
+def _as_trained_on(run: str, data: str, encoding: str | None) -> Corpus | None:
+    """`data`, split as the run split it, if it is the run's data: in place, moved, or shards of another length."""
+    for info in _lineage(run):
+        flags = {name: info["flags"].get(name) for name in ("data", "val_data", "data_rules", "tokenizer")}
+        cfg = replace(Config(**flags), data=data, encoding=encoding or info["flags"].get("encoding", "utf-8"))
+        with suppress(UserError), redirect_stderr(io.StringIO()):  # as yet, this is only a guess
+            corpus = corpus_of(cfg)
+            ours, theirs = str(corpus.fingerprint["digest"]), info["data"]["digest"]  # each: training, then validation
+            same_val = not cfg.val_data and ours[16:] == theirs[16:]
+            if ours[:16] == theirs[:16] or same_val or Path(data).resolve() == Path(flags["data"]).resolve():
+                return corpus
+    return None
+
+
+def _trained_files(run: str, data: str) -> list[Path]:
+    """The files of `data` that the run read for training, directly or through data.py."""
+    trained = set()
+    for info in _lineage(run):
+        with suppress(UserError, OSError, ValueError, KeyError):  # they may be gone
+            sources, held = [info["flags"]["data"]], [info["flags"].get("val_data")]
+            if (meta := Path(sources[0], "meta.json")).is_file():
+                described = json.loads(meta.read_bytes())
+                sources, held = described["sources"], described.get("val_sources", [])
+            there = [[Path(name) for name in names if name and Path(name).exists()] for names in (sources, held)]
+            trained |= {identity(file) for file in assign(there[0], there[1]).train}
+    return [file for file in find_files(Path(data)) if identity(file) in trained] if Path(data).exists() else []

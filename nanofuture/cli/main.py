@@ -1,0 +1,116 @@
+"""The commands of every method file: train, sample, inspect, eval and export."""
+
+import io
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from nanofuture.base.errors import Parser, notice, one_line_errors
+from nanofuture.base.ranks import rank
+from nanofuture.cli.evaluate import eval_command
+from nanofuture.cli.inspection import inspect_command
+from nanofuture.cli.sample import print_answers, print_sample, sample_command
+from nanofuture.fast.allocator import tune_process
+from nanofuture.infer.decode import can_draft
+from nanofuture.infer.evaluate import (
+    evaluating,
+)
+from nanofuture.infer.export import export
+from nanofuture.objective import Objective
+from nanofuture.train.device import process_group
+from nanofuture.train.folder import RunFolder, load, progress
+from nanofuture.train.scripts import flag_parser, shipped
+from nanofuture.train.settings import is_smoke_test
+from nanofuture.train.training import train
+
+SUGGESTED_TOKENS = 10**9  # for a first real run
+
+
+def main(cls: type[Objective], argv: list[str] | None = None) -> None:
+    """Run the command line, or `argv` in its place. In a notebook, the kernel's own arguments are passed over."""
+    if argv is None:
+        argv = [] if _in_notebook() else sys.argv[1:]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a Windows pipe could not carry most of what a model may write
+    tune_process()
+    commands = {"sample": sample_command, "inspect": inspect_command, "eval": eval_command, "export": export_command}
+    with one_line_errors():
+        if argv and argv[0] in commands:
+            command = commands[argv[0]]
+            parser = Parser(f"{Path(sys.argv[0]).name} {argv[0]}", description=command.__doc__)
+            parser.add_argument("run", help="a run's folder")
+            anyway = "open it even if its model now computes something else"
+            parser.add_argument("--allow-changed-code", action="store_true", help=anyway)
+            command(cls, parser, argv[1:])
+        else:
+            _train(cls, argv)
+
+
+def _in_notebook() -> bool:
+    """Jupyter and Colab start a kernel with `-f FILE.json`, and VS Code with `--f=FILE.json`."""
+    return bool(re.search(r"(^| )(-f |--f=).*\.json", " ".join(sys.argv[1:])))
+
+
+def _train(cls: type[Objective], argv: list[str]) -> None:
+    usage = "%(prog)s [flags]  |  %(prog)s {sample,inspect,eval,export} RUN [--help]"
+    parser = flag_parser(cls.config_class(), usage=usage, description=sys.modules[cls.__module__].__doc__)
+    flags = vars(parser.parse_args(argv))
+    with process_group(flags.get("device")):
+        model, first = train(cls, **flags), rank() == 0
+    if not first:
+        return
+    cfg = model.cfg
+
+    def command(*words: object, script: str = "") -> str:
+        """How the user would run this script, or one of ours."""
+        typed, path = [*map(str, words)], Path(sys.argv[0])
+        if _in_notebook() and not script:
+            return f"nf.main({cls.__name__}, {json.dumps(typed)})"
+        if Path(__file__).parents[1] in path.parents or _in_notebook():
+            return shlex.join(["nanofuture", script or path.stem, *typed])
+        if script:
+            beside = path.with_stem(script)
+            path = beside if beside.exists() else shipped()[script]
+        return shlex.join(["python", str(path), *typed])
+
+    step, line = progress(str(cfg.out))["step"], RunFolder(str(cfg.out)).lines()[-1]
+    if step < cfg.steps or "val_loss" not in line:
+        where = f"--stop-at {step}" if step == cfg.stop_at else f"step {step}"
+        notice(f"stopped at {where}; continue with: {command('--resume', '--out', cfg.out)}")
+        return
+    if not any(p.requires_grad for p in model.lm.parameters()):
+        own = [
+            f"{name} {line[name]:.4f}" for name in line if name[:4] == "val_" and name not in ("val_loss", "val_bpb")
+        ]
+        print("; ".join([*own, "the language model was frozen, so what follows is as it was before this run"]))
+    if "accuracy" in line:
+        print(f"accuracy: {line['accuracy']:.1%}\n")
+        print_answers(model)
+        notice("\nNext: " + command("inspect", cfg.out))
+        return
+    print(f"validation: {line['val_bpb']:.4f} bits per byte, {line['val_loss']:.4f} nats a token\n")
+    if is_smoke_test(cfg.size, cfg.data):
+        data = ["--out", "data/fineweb", "--tokenizer", "cl100k_base" if cfg.vocab_size > 2**16 else "gpt2"]
+        prepare = command("fineweb-edu", *data, "--max-tokens", SUGGESTED_TOKENS, script="data")
+        real = cls.config_class().sized(size=cfg.size)
+        steps = SUGGESTED_TOKENS // (real.batch_size * real.seq_len)
+        notice(
+            f"This was a smoke test on the built-in corpus. For one pass over real text (under 10 GB of disk):\n"
+            f"  {prepare}\n  {command('--size', cfg.size, '--data', 'data/fineweb', '--steps', steps)}"
+        )
+        return
+    print_sample(model, "def " if cfg.data == "stdlib" else "\n", 300, {"temperature": 0.7, "top_p": 0.95})
+    with evaluating(model):
+        draft = ["--draft", "auto", "--colour"] if can_draft(model) else []
+    notice("\nNext: " + command("sample", cfg.out, "--prompt", "class ", *draft))
+    notice("  or: " + command("inspect", cfg.out))
+
+
+def export_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
+    """Write the inference model and its tokenizer for Hugging Face transformers."""
+    parser.add_argument("folder", type=Path, help="a new or empty folder")
+    args = parser.parse_args(argv)
+    export(load(cls, args.run, args.allow_changed_code), args.folder)
+    notice(f"wrote {args.folder}; load it with AutoModelForCausalLM and AutoTokenizer")

@@ -1,0 +1,121 @@
+"""The sizes, and the flags that every script has. Each field of a script's `Config` becomes a command-line flag.
+
+A flag's value is settled in this order, and a later one wins:
+
+    1. the default, here or in the script
+    2. the size                          `Config(size="1b")` applies it
+    3. the task, then --init-from's run  train/settings.py adds these
+    4. what the user typed
+
+A default that depends on other flags is left as None, and `__post_init__` computes it from their final values.
+"""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from nanofuture.base.flags import Flags, flag
+
+# How a model starts and learns. Config's defaults are tuned for short runs; the GPU sizes and the tasks keep this.
+CLASSIC: dict[str, Any] = dict(tie=True, zero_init=False, split_qkv=False, muon_momentum=0.95)
+_GPU: dict[str, Any] = dict(
+    CLASSIC, optimizer="adamw", warmup=0.01, decay=0.6, eval_tokens=2**22, eval_every=1000, save_every=1000
+)
+SIZES: dict[str, dict[str, Any]] = {
+    "tiny": {},  # the defaults below
+    "small": dict(
+        layers=6, width=384, ffn=1024, heads=6, kv_heads=2, seq_len=512,
+        batch_size=16, micro_batch=8, steps=1000, lr=5e-3, eval_every=250, eval_tokens=2**18, save_every=100,
+    ),
+    "124m": dict(
+        _GPU, layers=12, width=768, ffn=2048, heads=12, kv_heads=12, seq_len=1024, vocab_size=50304,
+        batch_size=512, micro_batch=32, steps=19_073, lr=1.5e-3,  # 10B tokens
+    ),
+    "350m": dict(
+        _GPU, layers=24, width=1024, ffn=2688, heads=16, kv_heads=16, seq_len=1024, vocab_size=50304,
+        batch_size=512, micro_batch=16, steps=57_220, lr=9e-4,  # 30B tokens
+    ),
+    "1b": dict(
+        _GPU, layers=24, width=1536, ffn=6656, heads=16, kv_heads=8, seq_len=8192, vocab_size=100_352,
+        batch_size=64, micro_batch=2, steps=190_735, lr=4e-4,  # 100B tokens
+    ),
+}  # fmt: skip
+GPU_SIZES = ("124m", "350m", "1b")
+
+
+@dataclass
+class Config(Flags):
+    size: Literal["tiny", "small", "124m", "350m", "1b"] = flag("tiny", "sets the shape, batch and schedule")
+    data: str = flag("stdlib", "stdlib (Python's source), a text file or folder, token shards, star-D-L or siblings-K")
+    tokenizer: str | None = flag(None, "bytes or a tiktoken name; unset: bytes for text, gpt2 for others' shards")
+    out: str | None = flag(None, "the run's folder; unset: a fresh one under runs/")
+    resume: bool = flag(False, "continue the run in --out, or else this objective's latest under runs/")
+    init_from: str | None = flag(None, "start from this run's shape and weights")
+    seed: int = flag(0, "for the weights and the order of the data", most=2**63 - 1)
+
+    layers: int = flag(4, "transformer blocks", least=1)
+    width: int = flag(128, "D, the width of the residual stream", least=2)
+    ffn: int = flag(384, "the width inside each SwiGLU", least=1)
+    heads: int = flag(4, "query heads", least=1)
+    kv_heads: int = flag(2, "key and value heads", least=1)
+    qk_norm: Literal["head", "layer"] = flag("head", "normalise queries and keys per head, or across heads")
+    seq_len: int = flag(128, "T, the context in tokens", least=2)
+    vocab_size: int = flag(257, "V; follows the data's tokenizer unless given", least=2)
+
+    steps: int = flag(520, "optimizer steps", least=1)
+    stop_at: int | None = flag(None, "save and exit at this step, keeping the schedule of --steps", least=1)
+    batch_size: int = flag(8, "sequences per optimizer step, over all ranks", least=1)
+    optimizer: Literal["adamw", "muon"] = flag("muon", "with muon, embeddings and vectors stay on AdamW")
+    lr: float = flag(1.3e-2, "peak learning rate")
+    warmup: float = flag(0.03, "fraction of the steps over which the learning rate rises", most=1)
+    decay: float = flag(0.8, "fraction of the steps over which it falls to zero", most=1)
+    weight_decay: float = flag(0.1, "on matrices and embeddings")
+    clip: float = flag(1.0, "largest gradient norm; 0 for no limit")
+
+    micro_batch: int = flag(64, "sequences in one forward pass; changes no update; unset: as many as fit", least=1)
+    logit_chunk: int | None = flag(None, "positions whose logits exist at once; 0 builds them whole; unset: by device")
+    device: str | None = flag(None, "cuda, cuda:N, mps or cpu; unset: the first of these present")
+    dtype: Literal["float32", "bfloat16", "float64"] | None = flag(None, "unset: bfloat16 for GPU sizes on CUDA")
+    compile: bool | None = flag(None, "torch.compile; unset: on for GPU sizes on CUDA")
+    log_every: int = flag(10, "steps between training lines in log.jsonl", least=1)
+    eval_every: int = flag(260, "steps between validations; 0 for the last step only")
+    eval_tokens: int = flag(2**16, "validation tokens scored during training, evenly spread; 0 for all")
+    save_every: int = flag(200, "steps between checkpoints; 0 for the last step only")
+
+    _: KW_ONLY
+    tie: bool = flag(False, "one matrix embeds and predicts; otherwise the head is its own, and starts at zero")
+    zero_init: bool = flag(True, "blocks start by changing nothing; otherwise their weights start as GPT-2's")
+    split_qkv: bool = flag(True, "Muon takes the queries', keys' and values' weights as separate matrices")
+    muon_momentum: float = flag(0.9, "how slowly Muon's running mean of the gradient forgets", most=1)
+    val_data: str | None = flag(None, "validate on this text or these shards; unset: on a part of --data")
+    encoding: str = flag("utf-8", "of the text files, such as cp1252 or utf-16")
+    recompute: bool | None = flag(None, "run each block again in the backward, to save memory; unset: if need be")
+    allow_changed_code: bool = flag(False, "--resume or --init-from a run whose model now computes something else")
+    data_rules: Literal[1, 2] = flag(2, hidden=True)  # the version of the rules that read and split a run's text
+
+    @classmethod
+    def with_size(cls, flags: dict[str, Any]) -> dict[str, Any]:
+        """What the constructor is given: `flags`, over those of their size."""
+        if "size" in flags:
+            return SIZES.get(flags["size"], {}) | flags
+        # A script that makes a size its default may still change parts of it.
+        return {name: x for name, x in SIZES.get(cls.size, {}).items() if name not in cls.own_flags()} | flags
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(self.width % (2 * self.heads) == 0, "--width must be a multiple of twice --heads")
+        self.require(self.heads % self.kv_heads == 0, "--heads must be a multiple of --kv-heads")
+
+    @classmethod
+    def task_defaults(cls, task: Any, size: str) -> dict[str, Any]:
+        """What a script's own flags should default to on an nf.Task, such as --data star-2-4."""
+        return {}
+
+    @classmethod
+    def init_defaults(cls, script: str, flags: dict[str, Any]) -> dict[str, Any]:
+        """What flags should default to under --init-from, given that run's. `script` is what `nf.build_lm` takes."""
+        return {}
+
+    @classmethod
+    def own_flags(cls) -> list[str]:
+        """The fields that a script's Config adds or declares again."""
+        return [name for name, f in cls.declared().items() if f is not Config.declared().get(name)]

@@ -1,0 +1,100 @@
+"""Text to token ids and back: raw bytes, or any tiktoken encoding."""
+
+import codecs
+import functools
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import tiktoken
+
+from nanofuture.base.errors import UserError
+
+END_OF_TEXT = "<|endoftext|>"
+PIECE = 2**17  # characters encoded at once; tiktoken's regex overflows its stack on runs of about a million
+# No tiktoken pattern joins a word to the space after it, or a letter to the newline after it.
+_LAST_BOUNDARY = re.compile(r".*(?:\S(?= )|[^\W_](?=\n))", re.DOTALL)
+_SAME_IDS = {"r50k_base": "gpt2", "p50k_edit": "p50k_base", "o200k_harmony": "o200k_base"}  # but for special tokens
+
+
+def pieces(blocks: Iterable[str]) -> Iterator[str]:
+    """One text, cut again into short pieces that tokenise as the whole would, unless a piece has no word boundary."""
+    text = ""
+    for block in blocks:
+        text, start = text + block, 0
+        while len(text) - start > PIECE:
+            boundary = _LAST_BOUNDARY.match(text, start, start + PIECE)
+            end = boundary.end() if boundary else start + PIECE
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    if text:
+        yield text
+
+
+class Tokenizer:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.encoding = None if name == "bytes" else _encoding(name)
+        self.eot: int = self.encoding.eot_token if self.encoding else 256
+        self.size: int = self.encoding.n_vocab if self.encoding else 257
+        self.padded_size = -(-self.size // 128) * 128 if self.encoding else self.size  # for GPU matrix products
+        self.dtype = np.dtype(np.uint16 if self.size <= 2**16 else np.uint32)
+
+    def encode(self, text: str) -> np.ndarray:
+        """A literal <|endoftext|> stays text."""
+        if self.encoding is None:
+            return np.frombuffer(text.encode(), np.uint8)
+        if len(text) > PIECE:
+            return np.concatenate([self.encode(piece) for piece in pieces([text])])
+        return self.encoding.encode_to_numpy(text, disallowed_special=())
+
+    @functools.cached_property
+    def vocabulary(self) -> dict[int, bytes]:
+        """The ids that stand for text. The rest are special tokens and gaps."""
+        if self.encoding is None:
+            return {i: bytes([i]) for i in range(256)}
+        return {self.encoding.encode_single_token(text): text for text in self.encoding.token_byte_values()}
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        """Each id's length in bytes. End-of-text counts as one, like any other separator."""
+        return np.array([len(self.vocabulary.get(i, b" ")) for i in range(self.size)])
+
+    @functools.cached_property
+    def alphabetical(self) -> list[tuple[bytes, int]]:
+        return sorted((text, i) for i, text in self.vocabulary.items())
+
+    def shares_ids_with(self, name: str | None) -> bool:
+        return _SAME_IDS.get(self.name, self.name) == _SAME_IDS.get(name or "", name)
+
+    def unusable(self, vocab_size: int) -> list[int]:
+        """The ids that a model has logits for but must never emit."""
+        return [i for i in range(vocab_size) if i not in self.vocabulary and i != self.eot]
+
+    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """The text that each id completes, then what was left over. A character split across ids comes out whole."""
+        return self.stream_bytes(self.vocabulary.get(int(i), b"") for i in ids)
+
+    @staticmethod
+    def stream_bytes(parts: Iterable[bytes]) -> Iterator[str]:
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        for part in parts:
+            yield decoder.decode(part)
+        yield decoder.decode(b"", final=True)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self.stream(ids))
+
+
+def _encoding(name: str) -> tiktoken.Encoding:
+    if name not in (names := tiktoken.list_encoding_names()):
+        raise UserError(f"no tokenizer is named {name!r}; choose from bytes, {', '.join(names)}")
+    try:
+        return tiktoken.get_encoding(name)
+    except OSError as error:
+        raise UserError(
+            f"tiktoken has no cached {name} and cannot download it; set TIKTOKEN_CACHE_DIR, run "
+            f"python -c \"import tiktoken; tiktoken.get_encoding('{name}')\" where there is a network "
+            "and copy that folder here, or use --tokenizer bytes"
+        ) from error

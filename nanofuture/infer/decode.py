@@ -1,0 +1,188 @@
+"""Cached decoding, and exact self-speculative decoding: a method proposes, and this file verifies."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nanofuture.base.errors import UserError
+from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.infer.pacing import LONGEST, Pacer, draft_costs
+from nanofuture.model import Cache, States
+from nanofuture.objective import Objective
+
+
+class Token(NamedTuple):
+    id: int
+    origin: Literal["drafted", "corrected", "plain"]  # every pass of the model ends in one token that is not drafted
+
+
+@dataclass
+class Sampler:
+    """Logits to tokens, on the host: a handful of numpy calls costs less than as many tensor operations."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    seed: int = 0
+    banned: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.temperature < math.inf and self.top_k >= 0 and 0 < self.top_p <= 1 and self.seed >= 0):
+            raise UserError("--temperature, --top-k and --seed must be at least 0, and --top-p above 0 and at most 1")
+        self.rng, self._banned = np.random.default_rng(self.seed), np.array(self.banned, dtype=np.int64)
+
+    def distribution(self, logits: np.ndarray) -> np.ndarray:
+        """After temperature, then top-k, then top-p. Ties at a cut are kept."""
+        z = logits.astype(np.float64)
+        if len(self._banned):
+            z[self._banned] = -np.inf
+        if self.temperature == 0:
+            p = np.zeros(z.shape)
+            p[z.argmax()] = 1
+            return p
+        p = np.exp((z - z.max()) / self.temperature)
+        if 0 < self.top_k < len(p):
+            p[p < np.partition(p, -self.top_k)[-self.top_k]] = 0
+        if self.top_p < 1:
+            ranked = np.sort(p)[::-1]
+            mass = ranked.cumsum()
+            p[p < ranked[mass.searchsorted(self.top_p * mass[-1])]] = 0
+        return p / p.sum()
+
+    def draw(self, weights: np.ndarray) -> int:
+        if self.temperature == 0:
+            return int(weights.argmax())
+        mass = weights.cumsum()
+        return int(mass.searchsorted(self.rng.random() * mass[-1], side="right"))
+
+    def accepts(self, p: float, q: float) -> bool:
+        """Keep a token drawn with probability q, where the model gives it p, with probability min(1, p / q)."""
+        return self.rng.random() * q < p
+
+    def verify(self, logits: np.ndarray, proposals: list[tuple[int, np.ndarray]]) -> Iterator[Token]:
+        """Speculative sampling (arXiv 2211.17192): whatever each q is, the tokens are distributed as p."""
+        for row, (token, q) in zip(logits, proposals):
+            p = self.distribution(row)
+            if not self.accepts(p[token], q[token]):
+                yield Token(self.draw(np.maximum(p - q, 0)), "corrected")
+                return
+            yield Token(token, "drafted")
+        yield Token(self.draw(self.distribution(logits[-1])), "plain")
+
+
+def _to_host(logits: Tensor) -> np.ndarray:
+    return logits.float().cpu().numpy()
+
+
+def _to_device(tokens: list[int], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.array([tokens], np.int64)).to(device)  # quicker than torch.tensor
+
+
+class Drafter:
+    """Draws proposals from a method's `draft`, and keeps the cache of that method's own blocks in step."""
+
+    def __init__(self, model: Objective, sampler: Sampler, depth: int, confidence: float) -> None:
+        self.model, self.sampler, self.depth, self.confidence = model, sampler, depth, confidence
+        self.cache = Cache(model.cfg.seq_len)
+        self.attends = True  # until its first draft shows otherwise
+        self.cached = [0] * min(depth, model.cfg.seq_len)  # for each guess, the positions whose keys will not change
+
+    def propose(self, states: States, tokens: list[int], most: int) -> list[tuple[int, np.ndarray]]:
+        """Up to `most` tokens to follow `tokens`, each with its q. `states` cover all but the last of `tokens`."""
+        end, tokens = len(tokens) - 1, tokens.copy()
+        start = self.cache.length = min(*self.cached[:most], end - 1) if self.attends and self.cached else end - 1
+        head = self.model.lm.head
+        device = head.weight.device
+        proposals: list[tuple[int, np.ndarray]] = []
+
+        def ahead(k: int) -> Tensor:
+            return _to_device(tokens[start + k : end + k], device)
+
+        new_states = {name: x[:, start:end] for name, x in states.items()}
+        for k, h in enumerate(self.model.draft(new_states, ahead, self.cache)):
+            self.cached[k] = max(end - k, 0)  # the last k positions read guesses, which may be rejected
+            logits = _to_host(head(h[0, -1]))
+            # Decided before the token is drawn: dropping a drawn token for being unlikely would change q.
+            if self.confidence and np.exp(logits - logits.max()).sum() * self.confidence > 1:
+                break
+            q = self.sampler.distribution(logits)
+            tokens.append(self.sampler.draw(q))
+            proposals.append((tokens[-1], q))
+            if len(proposals) == most:
+                break
+        else:
+            del self.cached[len(proposals) :]  # the method has no more guesses than these
+        self.attends = bool(self.cache.buffers)
+        return proposals
+
+    def restart(self) -> None:
+        self.cached = [0] * len(self.cached)
+
+
+def _store(passes: list[tuple[int, States]], store: Cache) -> States:
+    """All states so far, once those of these passes are written, each from its first position on."""
+    for store.length, states in passes:
+        so_far = {name: store.extend(name, x) for name, x in states.items()}
+    passes.clear()
+    return so_far
+
+
+@torch.inference_mode()
+def can_draft(model: Objective) -> bool:
+    tokens = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+    return next(model.draft(model.lm.states(tokens), lambda k: tokens), None) is not None
+
+
+@torch.inference_mode()
+def generate(
+    model: Objective,
+    prompt: Sequence[int],
+    tokens: int,
+    sampler: Sampler,
+    draft: int | Literal["auto"] = 0,
+    confidence: float = 0.0,
+    stop: int | None = None,
+    head: str = "ntp",
+) -> Iterator[Token]:
+    """Up to `tokens` tokens after `prompt`, ending before `stop`. `draft` changes their speed, not their distribution.
+
+    "auto" chooses each draft's length, down to none. A draft ends early where its likeliest token has less than
+    `confidence`. A long prompt keeps its end, and a full context keeps its later half.
+    """
+    lm, T = model.language_model(head), model.cfg.seq_len
+    context, cache, device = [int(token) for token in prompt[-T:]], Cache(T), lm.head.weight.device
+    pacer = Pacer(draft_costs(model)) if draft == "auto" else None
+    drafter = Drafter(model, sampler, LONGEST if draft == "auto" else draft, confidence)
+    passes: list[tuple[int, States]] = []  # their states wait here, so that a pass with no draft does no more work
+    store = Cache(T)
+    proposals: list[tuple[int, np.ndarray]] = []
+    while tokens > 0:
+        unseen, before = context[cache.length :] + [token for token, _ in proposals], len(context)
+        states = lm.states(_to_device(unseen, device), cache)
+        for token in sampler.verify(_to_host(lm.head(states[lm.reads][0, -len(proposals) - 1 :])), proposals):
+            if token.id == stop:
+                return
+            yield token
+            context.append(token.id)
+            tokens -= 1
+        if draft:
+            passes.append((cache.length, states))
+        cache.length = len(context) - 1  # the rollback
+        if pacer:
+            pacer.record(len(proposals), accepted=len(context) - before - 1)
+        most = min(pacer.length() if pacer else drafter.depth, tokens - 1, T - len(context))
+        proposals = drafter.propose(_store(passes, store), context, most) if most > 0 else []
+        if len(context) > T:
+            context, cache.length = context[-(T // 2) :], 0
+            passes.clear()
+            drafter.restart()
+
+
+def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """An empty prompt stands for the start of a document."""
+    return tokenizer.encode(prompt).tolist() or [tokenizer.eot]

@@ -1,0 +1,183 @@
+"""A run's `lm` and tokenizer, as a Qwen3 model that transformers loads with no custom code."""
+
+import json
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanofuture.base.errors import UserError, need
+from nanofuture.base.files import is_empty
+from nanofuture.config import Config
+from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.model import EPS, ROPE_BASE, Transformer
+from nanofuture.objective import Objective
+
+# End-of-text has another spelling here, so that a literal <|endoftext|> stays text, as it did in training.
+EOS, PAD = "<|end_of_text|>", "<|pad|>"
+# No UTF-8 text holds this byte, so its id can pad. Padding with end-of-text would hide that from a fine-tuning loss.
+PAD_BYTE = b"\xff"
+TOLERANCE = 1e-4  # of the logits' size; rounding gave 3e-7 on the default run
+
+
+def export(model: Objective, folder: Path) -> None:
+    cfg, folder = model.cfg, Path(folder)
+    if type(model.lm) is not Transformer:
+        raise UserError(
+            f"{type(model).__name__} keeps layers at inference that Qwen3 lacks; use sample and eval --tasks"
+        )
+    if cfg.qk_norm != "head":
+        raise UserError("Qwen3 normalises queries and keys per head; only runs with --qk-norm head can be exported")
+    if not is_empty(folder):
+        raise UserError(f"{folder} is not an empty folder; choose another")
+    need("eval", "transformers")
+    made = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # inside it, since it may be a mount of its own
+            _write(model, Path(scratch))
+            _check(model, Path(scratch))
+            for file in Path(scratch).iterdir():
+                file.rename(folder / file.name)
+    except BaseException:
+        if made:
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+
+
+def _write(model: Objective, folder: Path) -> None:
+    from transformers import GenerationConfig
+
+    cfg, tokenizer = model.cfg, Tokenizer(str(model.cfg.tokenizer))
+    ends = {"bos_token_id": tokenizer.eot, "eos_token_id": tokenizer.eot}
+    qwen = qwen_like(cfg, tied=model.lm.head.weight is model.lm.embed.weight, **ends)
+    try:
+        qwen.load_state_dict(_weights(model))
+    except (KeyError, RuntimeError) as error:
+        raise _altered(model, f"its weights do not fit ({str(error).strip():.200})") from error
+    pad = next(i for i, text in tokenizer.vocabulary.items() if text == PAD_BYTE)
+    unusable = tokenizer.unusable(cfg.vocab_size) or None
+    qwen.generation_config = GenerationConfig(suppress_tokens=unusable, pad_token_id=pad, **ends)
+    qwen.save_pretrained(folder)
+    _tokenizer(tokenizer).save(str(folder / "tokenizer.json"))
+
+    # Written here, since transformers 5 would use names that transformers 4 does not know.
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": EOS,
+        "eos_token": EOS,
+        "pad_token": PAD,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        "model_max_length": cfg.seq_len,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+    config = json.loads((folder / "config.json").read_text()) | {"rope_theta": ROPE_BASE}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    for file in folder.iterdir():
+        with suppress(OSError):  # not every mounted disk has modes
+            shutil.copymode(folder / "tokenizer_config.json", file)  # safetensors ignores the umask
+
+
+@torch.no_grad()
+def _check(model: Objective, folder: Path) -> None:
+    """Load what was written, and compare its logits with ours across a full context."""
+    from transformers import AutoModelForCausalLM
+
+    cfg, lm, device = model.cfg, model.language_model(), model.device
+    qwen = AutoModelForCausalLM.from_pretrained(folder).to(device)
+    tokens = torch.randint(cfg.vocab_size, (1, cfg.seq_len), generator=torch.Generator().manual_seed(0)).to(device)
+    tokens[0, cfg.seq_len // 2] = Tokenizer(str(cfg.tokenizer)).eot  # a script may treat documents apart
+    spread = torch.linspace(0, cfg.seq_len - 1, min(cfg.seq_len, 64)).long().to(device)
+    pairs = [
+        (lm.head(lm.states(tokens)[lm.reads][:, spread]), qwen(tokens, logits_to_keep=spread, use_cache=False).logits),
+        (lm(tokens[:, :64]), qwen(tokens[:, :64], use_cache=False).logits),
+    ]
+    for ours, theirs in pairs:
+        if not (ours - theirs).norm() <= TOLERANCE * ours.norm():
+            raise _altered(model, f"the exported logits differ from its own by up to {(ours - theirs).abs().max():.2g}")
+
+
+def _altered(model: Objective, evidence: str) -> UserError:
+    return UserError(
+        f"{type(model).__name__} alters the backbone in a way that Qwen3 cannot hold: {evidence}; nothing was "
+        "exported, but sample and eval --tasks still work"
+    )
+
+
+def qwen_like(cfg: Config, tied: bool = True, **options: Any) -> Any:
+    """An untrained Qwen3 of this shape."""
+    need("eval", "transformers")
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    config = Qwen3Config(
+        vocab_size=cfg.vocab_size,
+        hidden_size=cfg.width,
+        intermediate_size=cfg.ffn,
+        num_hidden_layers=cfg.layers,
+        num_attention_heads=cfg.heads,
+        num_key_value_heads=cfg.kv_heads,
+        head_dim=cfg.width // cfg.heads,
+        max_position_embeddings=cfg.seq_len,
+        rms_norm_eps=EPS,
+        rope_parameters={"rope_type": "default", "rope_theta": ROPE_BASE},
+        tie_word_embeddings=tied,
+        **options,
+    )
+    return Qwen3ForCausalLM(config)
+
+
+def _weights(model: Objective) -> dict[str, Tensor]:
+    cfg, ours = model.cfg, model.lm.state_dict()
+    kv = cfg.kv_heads * cfg.width // cfg.heads
+    names = {"model.embed_tokens": "embed", "model.norm": "norm", "lm_head": "head"}
+    weights = {theirs: ours[f"{name}.weight"] for theirs, name in names.items()}
+    for i, block in enumerate(model.lm.blocks):
+        w = {name.removesuffix(".weight"): weight for name, weight in block.state_dict().items()}
+        q, k, v = w["attention.qkv"].split([cfg.width, kv, kv])
+        layer = {
+            "input_layernorm": w["attention_norm"],
+            "self_attn.q_proj": q,
+            "self_attn.k_proj": k,
+            "self_attn.v_proj": v,
+            "self_attn.o_proj": w["attention.out"],
+            "self_attn.q_norm": w["attention.q_norm"],
+            "self_attn.k_norm": w["attention.k_norm"],
+            "post_attention_layernorm": w["mlp_norm"],
+            "mlp.gate_proj": w["mlp.gate"],
+            "mlp.up_proj": w["mlp.up"],
+            "mlp.down_proj": w["mlp.down"],
+        }
+        weights |= {f"model.layers.{i}.{name}": weight for name, weight in layer.items()}
+    return {f"{name}.weight": weight for name, weight in weights.items()}
+
+
+def _tokenizer(tokenizer: Tokenizer) -> Any:
+    import tokenizers
+    from tokenizers import pre_tokenizers
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    letters = bytes_to_unicode()
+    ids = {text.decode("latin-1").translate(letters): i for i, text in sorted(tokenizer.vocabulary.items())}
+    pad = ids.pop(letters[PAD_BYTE[0]])
+    # tiktoken joins whichever neighbours make the token of lowest id, so every way to halve a token is a merge.
+    halves = ((token[:cut], token[cut:]) for token in ids for cut in range(1, len(token)))
+    merges = [(left, right) for left, right in halves if left in ids and right in ids]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(ids | {EOS: tokenizer.eot, PAD: pad}, merges, ignore_merges=True)
+    )
+    # Oniguruma reads {1,3}+ as a repeat, not as possessive, and $ as the end of any line.
+    pattern = tokenizer.encoding._pat_str if tokenizer.encoding else r"[\s\S]"
+    pattern = pattern.replace("{1,3}+", "{1,3}").replace("$", r"\z")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([
+        pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"),
+        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+    ])  # fmt: skip
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens([EOS, PAD])
+    return backend

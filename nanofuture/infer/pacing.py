@@ -1,0 +1,74 @@
+"""`--draft auto`: how many tokens to draft next, from what has been accepted so far.
+
+Nothing here reads a clock, so one seed gives one text. The length is chosen before its tokens are drawn, so the text
+keeps its distribution. Costs are in plain passes of the model.
+"""
+
+import itertools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from nanofuture.model import Cache
+from nanofuture.objective import Objective
+
+LONGEST = 16
+# Work is counted in calls to torch, which is most of what one token costs a small model. As much as a call is:
+WEIGHTS_A_CALL = 2**14  # reading this many weights of a matrix,
+LOGITS_A_CALL = 2**9  # or sampling from this many logits.
+# What verifying a draft adds to a pass, and each of its tokens. They err high, since too low a cost would lose time.
+CHECKING, CHECKING_EACH = 0.45, 0.03
+ALLOWANCE = 0.01  # what each pass may spend on trying a useless drafter again
+
+
+class _Work(TorchFunctionMode):
+    done = 0.0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.dim():  # scalars are constants, which a first call may cache
+            self.done += 1 + (args[1].numel() / WEIGHTS_A_CALL if function is F.linear else 0)
+        return result
+
+
+def draft_costs(model: Objective) -> list[float]:
+    """What drafting 1, 2, ... tokens adds to a pass. Each token after the second is taken to cost as that one does."""
+    lm, token = model.lm, torch.zeros(1, 1, dtype=torch.long, device=model.device)
+    sampling, work = 6 + model.cfg.vocab_size / LOGITS_A_CALL, []
+    with _Work() as counter:
+        states = lm.states(token, Cache(1))
+        for h in itertools.chain([states["h"]], itertools.islice(model.draft(states, lambda _: token, Cache(1)), 2)):
+            lm.head(h)
+            work.append(counter.done + sampling)
+            counter.done = 0
+    plain, *guesses = work
+    lengths = range(1, LONGEST + 1) if guesses else ()
+    return [CHECKING + k * CHECKING_EACH + (guesses[0] + (k - 1) * guesses[-1]) / plain for k in lengths]
+
+
+class Pacer:
+    """Drafts the length that promises the most tokens for its cost, but only while drafting has paid for itself."""
+
+    def __init__(self, costs: list[float]) -> None:
+        self.costs, self.credit = costs, 1.0  # the passes saved so far
+        self.accepted, self.checked = 3.0, 4.0  # tokens; these are a guess, which the first few drafts outweigh
+
+    def length(self) -> int:
+        if self.credit <= 0:
+            return 0
+        rate, tokens, speeds = self.accepted / self.checked, 1.0, [0.0]
+        for k, cost in enumerate(self.costs, 1):
+            tokens += rate**k  # the k-th token counts if all before it do
+            speeds.append(tokens / (1 + cost))
+            if k > 1 and (cost > self.credit or speeds[k] < speeds[k - 1]):
+                return k - 1
+        return len(self.costs)
+
+    def record(self, drafted: int, accepted: int) -> None:
+        if drafted:
+            self.credit += accepted - self.costs[drafted - 1]
+            self.accepted = 0.9 * self.accepted + accepted  # old drafts fade, since text has easy and hard stretches
+            self.checked = 0.9 * self.checked + min(accepted + 1, drafted)
+        self.credit = min(self.credit + ALLOWANCE, 6.0)  # so that a drafter that turns bad is soon stopped

@@ -1,1 +1,0 @@
-"""What surrounds a training loop: flags, the command line, the run folder, devices and ranks, errors."""

@@ -1,1 +1,0 @@
-"""Keeps programs written against earlier releases working. New code has no use for anything here."""

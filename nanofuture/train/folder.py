@@ -1,0 +1,200 @@
+"""A run's folder: config.json, the source that trained it, checkpoint.pt and log.jsonl."""
+
+import itertools
+import json
+import os
+import platform
+import zipfile
+from dataclasses import MISSING, asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from nanofuture.base.errors import UserError
+from nanofuture.base.files import write_atomically
+from nanofuture.base.flags import plain
+from nanofuture.objective import Objective
+from nanofuture.train import provenance
+from nanofuture.train.mistakes import build
+from nanofuture.train.stored import BEFORE_THE_FLAG
+
+FORMAT = 1
+M = TypeVar("M", bound=Objective)
+
+
+class RunFolder:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.config, self.source, self.checkpoint, self.log = (
+            self.folder / name for name in ("config.json", "method.py", "checkpoint.pt", "log.jsonl")
+        )
+
+    @staticmethod
+    def fresh(cls: type[Objective]) -> "RunFolder":
+        for number in itertools.count(RunFolder._last_number(cls) + 1):
+            run = RunFolder(f"runs/{cls.__name__.lower()}-{number}")
+            try:
+                run.folder.mkdir(parents=True)
+                break
+            except FileExistsError:  # another run started at the same moment
+                continue
+        return run
+
+    @staticmethod
+    def latest(cls: type[Objective]) -> "RunFolder":
+        return RunFolder(f"runs/{cls.__name__.lower()}-{max(RunFolder._last_number(cls), 1)}")
+
+    @staticmethod
+    def _last_number(cls: type[Objective]) -> int:
+        endings = (path.name.partition("-")[2] for path in Path("runs").glob(f"{cls.__name__.lower()}-*"))
+        return max((int(ending) for ending in endings if ending.isdecimal()), default=0)
+
+    def occupied(self) -> bool:
+        return any(path.exists() for path in (self.config, self.source, self.checkpoint, self.log))
+
+    def describe(self, cls: type[Objective] | None = None) -> dict[str, Any]:
+        """config.json; with `cls`, only if the run is of that objective."""
+        try:
+            info = json.loads(self.config.read_text(encoding="utf-8-sig"))
+            version, objective, script, _ = info["format"], info["objective"], info["script"], info["flags"]["size"]
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise UserError(f"{self.folder} is not a run's folder: it has no config.json") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self.config} is damaged, or is not nanofuture's ({error!r})") from error
+        if version > FORMAT:
+            raise UserError(f"{self.folder} is in run format {version}; upgrade nanofuture to open it")
+        if cls and objective != cls.__name__:
+            above = RunFolder(self.folder.parent)
+            if above.config.exists() and above.describe()["script"] == script:
+                raise UserError(f"{self.folder} holds a {objective}, as one stage of {self.folder.parent}; open that")
+            raise UserError(f"{self.folder} was trained with {objective}, not {cls.__name__}; open it with {script}")
+        return info | {"flags": BEFORE_THE_FLAG | info["flags"]}
+
+    def flags(self, cls: type[Objective]) -> dict[str, Any]:
+        """The stored flags, if `cls` still understands them."""
+        config = cls.config_class()
+        before = {name: f.metadata.get("before", MISSING) for name, f in config.declared().items()}
+        flags = {name: value for name, value in before.items() if value is not MISSING} | self.describe(cls)["flags"]
+        try:
+            config.sized(**flags)
+        except UserError as error:
+            way_out = provenance.explanation(self.folder, self.step(), cls)
+            raise UserError(f"the flags of {self.folder} do not suit this script ({error}); {way_out}") from error
+        return flags
+
+    def step(self) -> int:
+        """That of the checkpoint, or 0."""
+        return self.restore(weights=False)["step"] if self.checkpoint.exists() else 0
+
+    def start(self, model: Objective, fingerprint: dict[str, Any]) -> None:
+        """Record the flags, the data and the source with which `model` is about to train."""
+        cls, cfg = type(model), model.cfg
+        source = [*provenance.source_files(cls), Path("method.py")][0]
+        own_copy = self.folder.resolve() in source.resolve().parents[:2] and self.config.exists()
+        info = {
+            "format": FORMAT,
+            "objective": cls.__name__,
+            "script": self.describe()["script"] if own_copy else source.name,
+            "flags": asdict(cfg),
+            "data": fingerprint,
+            "versions": {"python": platform.python_version(), "torch": torch.__version__},
+        }
+        try:
+            text = json.dumps(info, indent=2, default=_storable)
+        except TypeError as error:
+            raise UserError(f"a flag cannot be stored ({error}); use numbers, strings, paths or tuples") from error
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.config, lambda file: file.write(text.encode()))
+        provenance.keep(self.folder, self.step(), model)
+
+    def append(self, line: dict[str, Any]) -> None:
+        with self.log.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def lines(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self.log.read_text(encoding="utf-8").split("\n")[:-1]]  # whole lines only
+
+    def rewind_log(self, size: int) -> None:
+        """Drop what was logged after the checkpoint: those steps are about to run again."""
+        with self.log.open("ab") as file:
+            file.truncate(min(size, file.tell()))
+
+    def save(self, state: dict[str, Any]) -> None:
+        with self.log.open("ab") as log:
+            os.fsync(log.fileno())
+            state = state | {"format": FORMAT, "log_size": log.tell()}
+        before = torch.serialization.get_crc32_options()
+        torch.serialization.set_crc32_options(True)  # `restore` needs the checksums
+        try:
+            write_atomically(self.checkpoint, lambda file: torch.save(state, file))
+        finally:
+            torch.serialization.set_crc32_options(before)
+
+    def restore(self, weights: bool = True) -> dict[str, Any]:
+        """The checkpoint, if its checksums hold. A caller that reads no tensor can spare theirs with `weights`."""
+        if not self.checkpoint.exists():
+            raise UserError(f"{self.folder} has no checkpoint yet; train it further with --resume")
+        try:
+            with zipfile.ZipFile(self.checkpoint) as archive:
+                for member in archive.infolist():
+                    if weights or "/data/" not in member.filename:
+                        with archive.open(member) as file:
+                            while file.read(2**20):  # raises at the end if the checksum is wrong; torch never looks
+                                pass
+            return torch.load(self.checkpoint, map_location="cpu", weights_only=True, mmap=True)
+        except (PermissionError, MemoryError):
+            raise
+        except Exception as error:  # damage to a header can surface as almost anything
+            raise UserError(f"{self.checkpoint} is truncated or damaged; copy it again") from error
+
+    def load_weights(self, model: Objective, state: dict[str, Any], allow_changed_code: bool) -> None:
+        """Refuses them if they do not fit, or if the model would compute something else with them than it did."""
+        try:
+            model.load_state_dict(state["model"])
+        except RuntimeError as error:
+            detail = str(error).splitlines()[1].strip().rstrip(".")
+            way_out = provenance.explanation(self.folder, state["step"], *provenance.classes_of(model))
+            raise UserError(f"{self.checkpoint} does not fit this model ({detail}); {way_out}") from error
+        provenance.check(model, self.folder, state, allow_changed_code)
+
+
+def _storable(value: Any) -> Any:
+    if (simple := plain(value)) is value:
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return simple
+
+
+def load(cls: type[M], folder: str | Path, allow_changed_code: bool = False) -> M:
+    """The trained module, on the CPU, in fp32 and in eval mode."""
+    run = RunFolder(folder)
+    flags = run.flags(cls) | {"device": "cpu", "dtype": "float32", "compile": False}
+    state = run.restore()
+    with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's random numbers
+        model = build(cls, cls.config_class().sized(**flags))
+    run.load_weights(model, state, allow_changed_code)
+    return model.eval()
+
+
+def progress(folder: str | Path) -> dict[str, Any]:
+    """The step, tokens and seconds that a run's checkpoint has reached."""
+    flags, state = RunFolder(folder).describe()["flags"], RunFolder(folder).restore(weights=False)
+    tokens = state["step"] * flags["batch_size"] * flags["seq_len"]
+    return {"step": state["step"], "tokens": tokens, "seconds": round(state["seconds"], 3)}
+
+
+def start_from(model: Objective, folder: str) -> None:
+    """Copy another run's whole `lm`, and whichever of its auxiliary weights have a place here."""
+
+    def by_plain_name(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {name.replace(".base_layer.", "."): w for name, w in weights.items()}  # peft renames what it wraps
+
+    state = RunFolder(folder).restore()
+    ours, theirs = by_plain_name(model.state_dict()), by_plain_name(state["model"])
+    for name in sorted(ours.keys() | theirs.keys()):
+        here, there = (tuple(weights[name].shape) if name in weights else "absent" for weights in (ours, theirs))
+        if here == there:
+            ours[name].copy_(theirs[name])
+        elif name.startswith("lm.") and not (".lora_" in name and there == "absent"):
+            raise UserError(f"--init-from {folder} has another shape: {name} is {there} there and {here} here")
+    provenance.check_parent(model, Path(folder), state, RunFolder(folder).describe()["objective"])

@@ -1,0 +1,154 @@
+"""Finds and loads method files: for benchmarks, for sweeps, and for an objective that builds on another's model."""
+
+import functools
+import importlib.util
+import pkgutil
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from nanofuture.base.errors import Parser, UserError
+from nanofuture.base.flags import add_flag, as_words, kinds
+from nanofuture.config import SIZES, Config
+from nanofuture.model import Transformer
+from nanofuture.objective import Objective
+
+
+def shipped() -> dict[str, Path]:
+    """The scripts and examples that came with the package, by name."""
+    package = Path(__file__).parents[1]
+    folder = package / "scripts" if (package / "scripts").is_dir() else package.parent  # a wheel, or a checkout
+    return {path.stem: path for path in [*sorted(folder.glob("examples/*.py")), *sorted(folder.glob("*.py"))]}
+
+
+def main_class(path: Path | None) -> str | None:
+    """The name that a method file hands to `nf.main`, found without running the file."""
+    found = re.findall(rb"\bmain\(\s*(?:cls=)?(\w+)\s*[,)]", path.read_bytes()) if path and path.is_file() else []
+    return found[-1].decode() if found else None  # the last, since a docstring may show one too
+
+
+@dataclass
+class Script:
+    """A method file, and the words typed after its name."""
+
+    path: Path
+    words: list[str]
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        """From `ntp`, "mtp --future-tokens 5" or "path/to/mine.py --weight 0.1"."""
+        is_path = len(text) < 256 and Path(text).is_file()  # which may hold spaces or backslashes
+        name, *words = [text] if is_path else _split(text)
+        if name.endswith(".py") or Path(name).name != name:
+            path = Path(name).expanduser()
+            Config.require(path.is_file(), f"there is no script {name}")
+        else:
+            methods = {stem: path for stem, path in shipped().items() if main_class(path)}
+            if name not in methods:
+                raise UserError(f"{name!r} is no method; name one of {', '.join(methods)}, or a path that ends in .py")
+            path = methods[name]
+        Config.require(main_class(path), f"{name} is not a method file: it never calls nf.main(ItsObjective)")
+        guarded = b"__name__" in path.read_bytes()  # or reading its flags would start it
+        Config.require(guarded, f'{name} must call nf.main under `if __name__ == "__main__":`')
+        return cls(path.absolute(), words)
+
+    @property
+    def objective(self) -> type[Objective]:
+        return objective_in(self.path)
+
+    def flags(self, words: Sequence[str]) -> dict[str, Any]:
+        """`words`, read as this script reads its command line."""
+        parser = flag_parser(self.objective.config_class())
+        try:
+            return vars(parser.parse_args(words))
+        except UserError as error:
+            raise UserError(f"{self.path.name}: {error}") from error
+
+
+def flag_parser(config: type[Config], **options: Any) -> Parser:
+    parser = Parser(**options)
+    own, shared = parser.add_argument_group("this objective"), parser.add_argument_group("every objective")
+    own_flags = config.own_flags()
+    for f, kind in kinds(config):
+        if not f.metadata.get("hidden"):
+            label = "tiny" if any(f.name in size for size in SIZES.values()) else "default"
+            add_flag(own if f.name in own_flags else shared, f, kind, label)
+    return parser
+
+
+def _split(text: str) -> list[str]:
+    try:
+        return shlex.split(text) or [""]
+    except ValueError as error:
+        raise UserError(f"{text!r} is not a script's name and flags ({error})") from error
+
+
+def script_and_flags(info: dict[str, Any]) -> str:
+    """From a run's config.json, its script with the flags that only that script has."""
+    own = {name: value for name, value in info["flags"].items() if name not in Config.declared()}
+    return shlex.join([info["script"], *as_words(own)])
+
+
+def build_lm(script: str, cfg: Config) -> Transformer:
+    """The untrained `lm` of another method file, in the shape of `cfg`. `script` is its name, then its own flags.
+
+    The file is looked for beside the running script, in the working folder, and among those that came with the package.
+    It is never taken from a path in `script`: that may come from a stranger's run, and opening one runs no code of it.
+    """
+    name, *words = _split(script)
+    name = Path(name).name
+    places = [Path(sys.argv[0]).parent / name, Path(name), shipped().get(Path(name).stem)]
+    path = next((path for path in places if main_class(path)), None)
+    if path is None:
+        raise UserError(
+            f"the model needs its script in the working folder; copy it to ./{name}. The run that trained the model "
+            f"keeps it as method.py, and a run that was built on that one as {name}"
+        )
+    target = Script(path.resolve(), words)
+    cls, shared = target.objective, {name: getattr(cfg, name) for name in Config.declared()}
+    lm = cls(cls.config_class().sized(**shared | target.flags(words))).lm
+    vars(lm).setdefault("built_by", cls)  # see provenance.classes_of
+    return lm
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """As under `python SCRIPT`, the modules beside it come first, even if others of their names are already loaded."""
+    beside = {module.name for module in pkgutil.iter_modules([str(folder)])} - {"nanofuture", "__main__"}
+    hidden = {
+        name: sys.modules.pop(name)
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] in beside and not _lies_in(folder, name, module)
+    }
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        sys.modules.update(hidden)
+
+
+def _lies_in(folder: Path, name: str, module: object) -> bool:
+    file, top = Path(getattr(module, "__file__", None) or "").resolve(), folder.resolve() / name.partition(".")[0]
+    return file == top.with_suffix(".py") or top in file.parents
+
+
+@functools.cache
+def objective_in(path: Path) -> type[Objective]:
+    """Runs a method file, and returns the class that it hands to `nf.main`."""
+    spec: Any = importlib.util.spec_from_file_location(f"<{path}>", path)  # a name that no user's module can have
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    with _importing_from(path.parent):
+        try:
+            spec.loader.exec_module(module)
+        except SyntaxError as error:
+            raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}") from error
+    cls = getattr(module, str(main_class(path)), None)
+    if not (isinstance(cls, type) and issubclass(cls, Objective)):
+        raise UserError(f"{path} is not a method file: it never calls nf.main(ItsObjective)")
+    return cls

@@ -1,0 +1,110 @@
+"""The one place where a new run's flags are settled. config.py gives the order."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from nanofuture.base.errors import UserError, notice
+from nanofuture.base.flags import spelled
+from nanofuture.config import CLASSIC, GPU_SIZES, Config
+from nanofuture.data.corpus import Corpus
+from nanofuture.data.opening import open_corpus
+from nanofuture.data.tasks import find_task
+from nanofuture.objective import Objective
+from nanofuture.train.device import machine_flags
+from nanofuture.train.folder import RunFolder
+from nanofuture.train.scripts import script_and_flags
+from nanofuture.train.stored import how_to_read
+
+SHAPE = ("size", "layers", "width", "ffn", "heads", "kv_heads", "qk_norm", "seq_len", "vocab_size", "tokenizer")
+# These change where, how fast and how verbosely a run goes, never what it computes.
+LOGISTICS = (
+    "out", "resume", "stop_at", "micro_batch", "recompute", "logit_chunk", "device", "dtype", "compile",
+    "log_every", "eval_every", "eval_tokens", "save_every", "allow_changed_code",
+)  # fmt: skip
+WHERE_FROM = ("data", "val_data", "encoding")
+SMOKE_TEST = {"steps": 50, "batch_size": 16, "eval_tokens": 2**17}
+CLASSIC_SCHEDULES: dict[str, dict[str, Any]] = {
+    "tiny": dict(steps=700, lr=5e-3, eval_every=350),
+    "small": dict(lr=2e-3),
+}
+
+
+def corpus_of(cfg: Config) -> Corpus:
+    """The data of a run, as that run reads and splits it."""
+    return open_corpus(cfg.data, cfg.tokenizer, cfg.val_data, **how_to_read(cfg))
+
+
+def is_smoke_test(size: str, data: str) -> bool:
+    return size in GPU_SIZES and data == "stdlib"
+
+
+def with_defaults(cls: type[Objective], typed: dict[str, Any], inherit: bool = True) -> dict[str, Any]:
+    """`typed`, over the flags that the data and, with `inherit`, --init-from bring. `Config` puts the rest below."""
+    config = cls.config_class()
+    parent = _inherited(cls, typed) if inherit and typed.get("init_from") else {}
+    given = parent | typed
+    size, data = given.get("size", config.size), given.get("data", config.data)
+    task = find_task(data)
+
+    flags: dict[str, Any] = {}
+    if task or (parent and given["tie"] and not given["zero_init"]):  # the classic recipe, and its schedule
+        flags |= CLASSIC | {"decay": 0.6} | CLASSIC_SCHEDULES.get(size, {})
+    if task:
+        flags |= task.defaults(size) | config.task_defaults(task, size)
+    elif is_smoke_test(size, data):
+        flags |= SMOKE_TEST
+    return flags | given
+
+
+def completed(
+    cls: type[Objective], flags: dict[str, Any], opened: Callable[[Config], Corpus] = corpus_of
+) -> tuple[Config, Corpus]:
+    """The Config of `flags`, with what the machine and the data's tokenizer decide, and its data."""
+    config = cls.config_class()
+    cfg = config.sized(**flags)
+    corpus = opened(cfg)
+    vocab_size = corpus.tokenizer.padded_size
+    if is_smoke_test(cfg.size, cfg.data):  # it keeps the size's own vocabulary, to test that it fits
+        vocab_size = max(vocab_size, cfg.vocab_size)
+    found = machine_flags(asdict(cfg)) | {"tokenizer": corpus.tokenizer.name}
+    return config.sized(**{"vocab_size": vocab_size} | flags | found), corpus
+
+
+def report_overruled(cfg: Config, typed: dict[str, Any]) -> None:
+    """A script that changes a shared default is told when a size, a task or a starting model changes it again."""
+    for name in cfg.own_flags():
+        default, value = cfg.declared()[name].default, getattr(cfg, name)
+        if name in Config.declared() and name not in typed and default not in (None, value):
+            notice(f"{spelled(name)} is {value} for this size, data or starting model; type it to use {default}")
+
+
+def _inherited(cls: type[Objective], typed: dict[str, Any]) -> dict[str, Any]:
+    """What --init-from takes over: the shape, the recipe and, from a run of the same objective, its own flags."""
+    source, config = RunFolder(typed["init_from"]).describe(), cls.config_class()
+    theirs, names = source["flags"], list(SHAPE)
+    if source["objective"] == cls.__name__:
+        names += [name for name in config.own_flags() if name in theirs and _is_handed_on(config, theirs, name)]
+    asked = config.init_defaults(script_and_flags(source), asdict(Config()) | theirs)
+    if "data" in typed:  # how that run's data was read says nothing of other data
+        if asked.get("val_data") and "val_data" not in typed:
+            notice(f"with --data, --init-from does not bring its --val-data, {asked['val_data']}")
+        asked = {name: value for name, value in asked.items() if name not in (*WHERE_FROM, "data_rules")}
+    elif "data" in asked:
+        notice(f"the data is that of {typed['init_from']}, {asked['data']}; for other or moved data, add --data")
+    before, now = theirs["data"], (asked | typed).get("data", config.data)
+    if before != now and (find_task(before) or find_task(now)):  # a task's context and horizons suit it alone
+        names = [name for name in SHAPE if name != "seq_len"]
+    return asked | {name: value for name, value in theirs.items() if name in names or name in CLASSIC}
+
+
+def _is_handed_on(config: type[Config], theirs: dict[str, Any], name: str) -> bool:
+    """Not if its value only followed from that run's other flags: then it must follow from this run's."""
+    field = config.declared()[name]
+    if not field.metadata.get("inherited", True):
+        return False
+    others = {other: theirs[other] for other in config.declared() if other in theirs and other != name}
+    with suppress(UserError):
+        return field.default is not None or getattr(config.sized(**others), name) != theirs[name]
+    return True
