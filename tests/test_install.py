@@ -57,5 +57,6 @@ def test_the_readmes_edit_trains(text, tmp_path):
     in_init, in_forward = python_in("README.md")[1].split("\n\n")
     source = (ROOT / "ntp.py").read_text().replace('        return ntp, {"ntp": ntp}\n', in_forward)
     (tmp_path / "mine.py").write_text(source.replace("\n    def forward", f"{in_init}\n\n    def forward"))
-    run(sys.executable, "mine.py", *argv(**SHAPE, data=text, steps=2), cwd=tmp_path)
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    run(sys.executable, "mine.py", *argv(**SHAPE, data=text, steps=2), cwd=tmp_path, env=env)
     assert '"far": ' in (tmp_path / "runs/ntp-1/log.jsonl").read_text()
