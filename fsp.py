@@ -53,6 +53,7 @@ class Config(nf.Config):
     teacher: str | None = nf.flag(
         None, "reuse this finished RUN/teacher; unset: revlm trains its own first", inherited=False
     )
+    teacher_from_other_data: bool = nf.flag(False, "allow a --teacher that was trained on other data", inherited=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -211,7 +212,8 @@ class FSP(nf.Objective):
 
     def trained_teacher(self) -> ReverseLM:
         """Trains one in RUN/teacher, with this run's size, steps and data, unless --teacher names one."""
-        return nf.train_first(ReverseLM, self.cfg, "teacher", reuse=self.cfg.teacher)
+        cfg = self.cfg
+        return nf.train_first(ReverseLM, cfg, "teacher", reuse=cfg.teacher, other_data=cfg.teacher_from_other_data)
 
     # Training needs nothing below this line.
 

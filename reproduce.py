@@ -3,7 +3,7 @@
     python reproduce.py                  the experiments, and what each costs
     python reproduce.py NAME             run one; finished runs are skipped, and broken ones resumed
     python reproduce.py sweep ROW...     any scripts, tuned alike and judged against the first: see sweep --help
-    python reproduce.py compare RUN...   any runs, against tokens, FLOPs and time
+    python reproduce.py compare RUN...   any runs, against tokens, FLOPs and time; --plot KEY... draws any logged keys
     python reproduce.py publish [NAME]   keep an experiment's figures in docs/, and draw the page's tables from them
 
 Training flags, such as --steps or --device, apply to every run. --size replaces the laptop's shape.
@@ -127,7 +127,15 @@ def little_and_rest(folder: Path) -> tuple[str, str]:
 
 def reproduce(args: argparse.Namespace, typed: list[str]) -> None:
     experiment, flags = at_size(EXPERIMENTS[args.name], args.size), Script.of("ntp").flags(typed)
-    varied = {"--seed", "--data", "--resume", "--stop-at", "--init-from", *" ".join(experiment.rows.values()).split()}
+    varied = {
+        "--seed",
+        "--data",
+        "--resume",
+        "--stop-at",
+        "--init-from",
+        "--branch",
+        *" ".join(experiment.rows.values()).split(),
+    }
     if refused := sorted(varied & set(map(spelled, flags)) - {"--steps"}):
         raise nf.UserError(f"{args.name} sets {refused[0]} itself; see --help for --seeds, --code and --prose")
     if "--adapt lora" in str(experiment.rows):
@@ -193,9 +201,10 @@ def run_sweep(argv: list[str]) -> None:
         draw(experiment, results, path, METHODS, dpi=300)
 
 
-def compare(folders: list[str], path: Path) -> list[Row]:
+def compare(folders: list[str], path: Path | None) -> list[Row]:
     rows, curves, scripts, data = [], [], [], set()
-    for run in map(RunFolder, folders):
+    for folder in folders:
+        run = RunFolder(folder)
         lines = [line for line in run.lines() if "val_bpb" in line] if run.config.exists() and run.log.exists() else []
         if not lines:
             nf.notice(f"skipping {run.folder}: it is not a run with a validation in bits per byte")
@@ -211,11 +220,13 @@ def compare(folders: list[str], path: Path) -> list[Row]:
             cost = flops_a_token(cls, cls.config_class().sized(**run.flags(cls)))
         before = teacher.lines()[-1]["seconds"] if teacher.log.exists() else 0
         curves.append([line | {"FLOPs": cost * line["tokens"], "seconds": line["seconds"] + before} for line in lines])
-        labels = {"run": str(run.folder), "objective": info["objective"], "data": info["flags"]["data"]}
+        labels = {"run": str(Path(folder)), "objective": info["objective"], "data": info["flags"]["data"]}
         rows.append(labels | curves[-1][-1])
-    nf.Config.require(rows, "name the runs to compare: reproduce.py compare RUN...")
+    nf.Config.require(rows or path is None, "name the runs to compare: reproduce.py compare RUN...")
     if len(data) > 1:
         nf.notice("these runs differ in their data or tokenizer")
+    if path is None:
+        return rows
     y, label = ("accuracy", "accuracy") if all("accuracy" in row for row in rows) else ("val_bpb", "bits per byte")
     with figure(path, 3, legend=True, sharey=True) as axes:
         for ax, x in zip(axes, ["tokens", "FLOPs", "seconds"]):
@@ -226,6 +237,24 @@ def compare(folders: list[str], path: Path) -> list[Row]:
     return rows
 
 
+def plot(folders: list[str], keys: list[str], path: Path) -> None:
+    """A panel for each key, with a line for each run that logged it."""
+    need("plot", "matplotlib")
+    runs = {folder: run for folder in folders if (run := RunFolder(folder)).config.exists() and run.log.exists()}
+    nf.Config.require(runs, "name the runs to compare: reproduce.py compare RUN... --plot KEY...")
+    logs = {folder: run.lines() for folder, run in runs.items()}
+    logged = dict.fromkeys(key for lines in logs.values() for line in lines for key in line)
+    for key in keys:
+        nf.Config.require(key in logged, f"no run has logged {key!r}; they have {', '.join(logged)}")
+    looks = style([Path(run.describe()["script"]).stem for run in runs.values()], METHODS)
+    with figure(path, len(keys), legend=True) as axes:
+        for ax, key in zip(axes, keys):
+            for (folder, lines), look in zip(logs.items(), looks):
+                points = [line for line in lines if key in line]
+                ax.plot([p["step"] for p in points], [p[key] for p in points], marker=".", label=folder, **look)
+            ax.set(xlabel="step", title=key)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = Parser(description=__doc__)
     parser.add_argument("name", nargs="?", choices=[*EXPERIMENTS, "sweep", "compare", "publish"])
@@ -233,6 +262,7 @@ def main(argv: list[str] | None = None) -> None:
     add_shared_flags(parser, seeds="the experiment's own")
     parser.add_argument("--code", help="as --data; unset: stdlib")
     parser.add_argument("--prose", help="as --data; unset: the paragraphs of Python's language reference")
+    parser.add_argument("--plot", nargs="+", metavar="KEY", help="for compare: draw these keys of the log by step")
     argv = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # for ±, in a Windows pipe
@@ -241,12 +271,15 @@ def main(argv: list[str] | None = None) -> None:
             return run_sweep(argv[1:])
         args, rest = parser.parse_known_args(argv)
         nf.Config.require(args.name != "sweep", "sweep comes first: reproduce.py sweep ROW... [flags]")
+        nf.Config.require(args.name == "compare" or not args.plot, "--plot is for compare")
         if args.name is None:
             nf.Config.require(not rest, f"name an experiment first: {', '.join(EXPERIMENTS)}")
             rows = [{"name": name, "cost": e.cost, "claim": e.claim} for name, e in EXPERIMENTS.items()]
             print(table(rows, {"name": "{name}", "on 2 cores, estimated": "{cost}", "claim": "{claim}"}))
         elif args.name == "compare":
-            print(table(compare(rest, args.out / "compare.png"), COMPARED))
+            if args.plot:
+                plot(rest, args.plot, args.out / "compare.png")
+            print(table(compare(rest, None if args.plot else args.out / "compare.png"), COMPARED))
         elif args.name == "publish":
             page, publisher = HERE / "docs/results.md", HERE / "docs/publish.py"
             nf.Config.require(publisher.is_file(), f"publish writes to {page}, which only a checkout has")

@@ -56,9 +56,8 @@ class Config(nf.Config):
 
     @classmethod
     def init_defaults(cls, script: str, flags: dict[str, Any]) -> dict[str, Any]:
-        """What --init-from brings besides the shape and the weights: the target's script, and its data."""
-        data = {name: flags[name] for name in ("data", "val_data", "encoding", "data_rules")}
-        return data | {"target_script": flags.get("target_script", script)}  # a drafter's run hands on its own target
+        """What --init-from brings besides the shape, the weights and the data: the target's script."""
+        return {"target_script": flags.get("target_script", script)}  # a drafter's run hands on its own target
 
     @classmethod
     def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ A flag's value is settled in this order, and a later one wins:
 A default that depends on other flags is left as None, and `__post_init__` computes it from their final values.
 """
 
+import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -49,7 +50,7 @@ class Config(Flags):
     tokenizer: str | None = flag(None, "bytes or a tiktoken name; unset: bytes for text, gpt2 for others' shards")
     out: str | None = flag(None, "the run's folder; unset: a fresh one under runs/")
     resume: bool = flag(False, "continue the run in --out, or else this objective's latest under runs/")
-    init_from: str | None = flag(None, "start from this run's shape and weights")
+    init_from: str | None = flag(None, "start from this run's shape, weights and data")
     seed: int = flag(0, "for the weights and the order of the data", most=2**63 - 1)
 
     layers: int = flag(4, "transformer blocks", least=1)
@@ -89,6 +90,11 @@ class Config(Flags):
     val_data: str | None = flag(None, "validate on this text or these shards; unset: on a part of --data")
     encoding: str = flag("utf-8", "of the text files, such as cp1252 or utf-16")
     recompute: bool | None = flag(None, "run each block again in the backward, to save memory; unset: if need be")
+    keep_every: int = flag(0, "steps between checkpoints that are kept, as RUN/checkpoint-STEP.pt; 0 for none")
+    branch: str | None = flag(None, "continue from this checkpoint in a new folder; --steps, --lr, --decay may change")
+    tensorboard: bool = flag(False, "write the log to RUN/tensorboard too")
+    warmup_from: float = flag(0.0, least=-math.inf, hidden=True)  # the warm-up's first step; extending a run moves it
+    first_batch: int = flag(0, hidden=True)  # --init-from skips the batches that its run has seen
     allow_changed_code: bool = flag(False, "--resume or --init-from a run whose model now computes something else")
     data_rules: Literal[1, 2] = flag(2, hidden=True)  # the version of the rules that read and split a run's text
 

@@ -21,7 +21,7 @@ State = dict[str, Tensor]  # what the optimizer remembers about one parameter
 
 def schedule(cfg: Config, step: int) -> float:
     """The fraction of the peak learning rate at step 0, 1, ...: a linear rise, a plateau, a linear fall."""
-    rise = (step + 1) / max(cfg.warmup * cfg.steps, 1)
+    rise = (step + 1 - cfg.warmup_from) / max(cfg.warmup * cfg.steps, 1)
     fall = (cfg.steps - step) / max(cfg.decay * cfg.steps, 1)
     return min(rise, 1.0, fall)
 
@@ -128,6 +128,7 @@ class Optimizer:
     @torch.no_grad()
     def step(self, share: float = 1.0) -> None:
         """Update the weights. `share` is what `schedule` gives: a fraction of the peak learning rates."""
+        self.lr = self.cfg.lr * share  # the backbone's, for the log
         for (peak, decay, piece), group in self.groups.items():
             names = [name for name in group if self.parameters[name].grad is not None]
             if names and piece:

@@ -162,7 +162,10 @@ def test_a_slip_that_has_one_meaning_trains_as_meant(change, logged, edited, tex
     model = train(edited(change, fields("w: int = 1")), text, tmp_path / "a", w=2)
     same(model.state_dict(), train(OBJECTIVES["ntp"], text, tmp_path / "b").state_dict(), 0)
     line = RunFolder(tmp_path / "a").lines()[0]
-    assert line.keys() == {"step", "tokens", "seconds", "loss", "grad_norm"} | logged and line.get("half", 0.5) == 0.5
+    assert (
+        line.keys() == {"step", "tokens", "seconds", "lr", "loss", "grad_norm"} | logged
+        and line.get("half", 0.5) == 0.5
+    )
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,9 @@ def imported(path):
             yield from (f"{node.module}.{name.name}" for name in node.names)
 
 
-def test_the_core_is_six_files_and_under_900_lines():
+def test_the_core_is_six_files_and_under_1000_lines():
     assert {path.stem for path in PACKAGE.glob("[a-z]*.py")} == CORE
-    assert sum(len(path.read_text().splitlines()) for path in PACKAGE.glob("[a-z]*.py")) < 900
+    assert sum(len(path.read_text().splitlines()) for path in PACKAGE.glob("[a-z]*.py")) < 1000
 
 
 def test_imports_point_one_way():

@@ -294,7 +294,7 @@ def test_init_from(text, tmp_path):
     )
     same(model.lm.state_dict(), source.lm.state_dict(), 0)
     assert "another shape" in refusal(NTP, "--init-from", tmp_path / "a", "--layers", 3, "--out", tmp_path / "c")
-    assert "another shape" in refusal(NCP, "--init-from", tmp_path / "a", "--out", tmp_path / "c")
+    assert "another kind of model" in refusal(NCP, "--init-from", tmp_path / "a", "--out", tmp_path / "c")
     assert not (tmp_path / "c").exists()
 
 
@@ -331,5 +331,5 @@ def test_help_explains_every_flag(cls, capsys):
         nf.main(cls, ["--help"])
     text = capsys.readouterr().out
     assert sys.modules[cls.__module__].__doc__.splitlines()[0] in text
-    assert all(spelled(name) in text for name in cls.config_class().declared() if name != "data_rules")
-    assert "--data-rules" not in text
+    hidden = [name for name in cls.config_class().declared() if spelled(name) not in text]
+    assert hidden == ["warmup_from", "first_batch", "data_rules"]

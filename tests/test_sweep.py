@@ -165,6 +165,17 @@ def test_an_edit_in_mid_sweep_is_not_filed_under_the_old_key(sweep, monkeypatch)
     assert len(sweep.calls) == 1
 
 
+def test_data_that_changes_in_mid_sweep_is_not_filed_under_the_old_key(sweep, monkeypatch):
+    data, call = Path("a.txt"), Trial._call
+    data.write_text("some words " * 200)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="a.txt changed"):
+        patch.setattr(Trial, "_call", lambda *args: (call(*args), data.write_text("other text " * 200)))
+        sweep("ntp", "--data", data, "--seeds", 2)
+    data.write_text("some words " * 200)
+    runs = sweep("ntp", "--data", data, "--seeds", 2)["rows"][0]["runs"]
+    assert len(sweep.calls) == 1 and RunFolder(runs[0]).describe()["data"] == RunFolder(runs[1]).describe()["data"]
+
+
 def test_a_run_that_was_trained_further_is_not_taken_for_the_original(sweep):
     (row,) = sweep("ntp", "--seeds", 1)["rows"]
     nf.train(OBJECTIVES["ntp"], out=row["runs"][0], resume=True, steps=13)

@@ -50,6 +50,13 @@ def _lineage(run: str | None) -> Iterator[dict[str, Any]]:
             run = info["flags"]["init_from"]
 
 
+def _place(info: dict[str, Any], path: str | None) -> Path | None:
+    """Where a path in a run's flags led when it trained. Early runs did not record the folder that they began in."""
+    if not path or not ("cwd" in info or Path(path).is_absolute()):
+        return None
+    return Path(info.get("cwd", ""), path).resolve()
+
+
 def _as_trained_on(run: str, data: str, encoding: str | None) -> Corpus | None:
     """`data`, split as the run split it, if it is the run's data: in place, moved, or shards of another length."""
     for info in _lineage(run):
@@ -59,7 +66,7 @@ def _as_trained_on(run: str, data: str, encoding: str | None) -> Corpus | None:
             corpus = corpus_of(cfg)
             ours, theirs = str(corpus.fingerprint["digest"]), info["data"]["digest"]  # each: training, then validation
             same_val = not cfg.val_data and ours[16:] == theirs[16:]
-            if ours[:16] == theirs[:16] or same_val or Path(data).resolve() == Path(flags["data"]).resolve():
+            if ours[:16] == theirs[:16] or same_val or Path(data).resolve() == _place(info, flags["data"]):
                 return corpus
     return None
 
@@ -69,8 +76,8 @@ def _trained_files(run: str, data: str) -> list[Path]:
     trained = set()
     for info in _lineage(run):
         with suppress(UserError, OSError, ValueError, KeyError):  # they may be gone
-            sources, held = [info["flags"]["data"]], [info["flags"].get("val_data")]
-            if (meta := Path(sources[0], "meta.json")).is_file():
+            sources, held = ([_place(info, info["flags"].get(name))] for name in ("data", "val_data"))
+            if sources[0] and (meta := sources[0] / "meta.json").is_file():
                 described = json.loads(meta.read_bytes())
                 sources, held = described["sources"], described.get("val_sources", [])
             there = [[Path(name) for name in names if name and Path(name).exists()] for names in (sources, held)]

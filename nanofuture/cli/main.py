@@ -12,6 +12,7 @@ from nanofuture.base.ranks import rank
 from nanofuture.cli.evaluate import eval_command
 from nanofuture.cli.inspection import inspect_command
 from nanofuture.cli.sample import print_answers, print_sample, sample_command
+from nanofuture.config import Config
 from nanofuture.fast.allocator import tune_process
 from nanofuture.infer.decode import can_draft
 from nanofuture.infer.evaluate import (
@@ -22,7 +23,7 @@ from nanofuture.objective import Objective
 from nanofuture.train.device import process_group
 from nanofuture.train.folder import RunFolder, load, progress
 from nanofuture.train.scripts import flag_parser, shipped
-from nanofuture.train.settings import is_smoke_test
+from nanofuture.train.settings import corpus_of, is_smoke_test
 from nanofuture.train.training import train
 
 SUGGESTED_TOKENS = 10**9  # for a first real run
@@ -40,7 +41,7 @@ def main(cls: type[Objective], argv: list[str] | None = None) -> None:
         if argv and argv[0] in commands:
             command = commands[argv[0]]
             parser = Parser(f"{Path(sys.argv[0]).name} {argv[0]}", description=command.__doc__)
-            parser.add_argument("run", help="a run's folder")
+            parser.add_argument("run", help="a run's folder, or a checkpoint in it")
             anyway = "open it even if its model now computes something else"
             parser.add_argument("--allow-changed-code", action="store_true", help=anyway)
             command(cls, parser, argv[1:])
@@ -101,11 +102,19 @@ def _train(cls: type[Objective], argv: list[str]) -> None:
             f"  {prepare}\n  {command('--size', cfg.size, '--data', 'data/fineweb', '--steps', steps)}"
         )
         return
-    print_sample(model, "def " if cfg.data == "stdlib" else "\n", 300, {"temperature": 0.7, "top_p": 0.95})
+    print_sample(model, _opening(cfg), 300, {"temperature": 0.7, "top_p": 0.95})
     with evaluating(model):
         draft = ["--draft", "auto", "--colour"] if can_draft(model) else []
     notice("\nNext: " + command("sample", cfg.out, "--prompt", "class ", *draft))
     notice("  or: " + command("inspect", cfg.out))
+
+
+def _opening(cfg: Config) -> str:
+    """The closing sample's prompt. An empty one starts a document, but a single long text has no such start."""
+    if cfg.data == "stdlib":
+        return "def "
+    corpus = corpus_of(cfg)
+    return "" if corpus.tokenizer.eot in corpus.train.read(0, 2**20) else "\n"
 
 
 def export_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:

@@ -23,7 +23,7 @@ from nanofuture.objective import Objective
 from nanofuture.train import meter
 from nanofuture.train.folder import RunFolder
 from nanofuture.train.mistakes import build
-from nanofuture.train.plan import ADJUSTABLE
+from nanofuture.train.resuming import ADJUSTABLE
 from nanofuture.train.settings import WHERE_FROM, completed, corpus_of, with_defaults
 
 FIRST_TUNING_SEED = 1000  # reported seeds lie below it
@@ -126,7 +126,7 @@ class Schedule:
                 )
         label = ", ".join(filter(None, [*key, " ".join(as_words(chosen)), f"seed {seed}"]))
         sources, guessing = keys.sources(script), self._guess(cfg, corpus)
-        return Trial(script, words, run, self.threads, self.corpora, cfg, label, sources, guessing)
+        return Trial(script, words, run, self.threads, self.corpora, cfg, label, sources, guessing, corpus.fingerprint)
 
     def _guess(self, cfg: Config, corpus: Corpus) -> dict[str, float]:
         """What a model scores that finds every token equally likely."""

@@ -17,7 +17,7 @@ from nanofuture.lab.schedule import FIRST_TUNING_SEED, Schedule
 
 FORMATS = {"val_bpb": ".4f", "accuracy": ".1%"}
 FIGURES = (".png", ".svg", ".pdf")
-SET_BY_THE_SWEEP = ("seed", "out", "resume", "stop_at")
+SET_BY_THE_SWEEP = ("seed", "out", "resume", "stop_at", "branch")
 
 
 def as_experiment(

@@ -5,6 +5,7 @@ import math
 import os
 import queue
 import shlex
+import shutil
 import signal
 import statistics
 import subprocess
@@ -24,14 +25,20 @@ from tqdm import tqdm
 from nanofuture.base.errors import Diverged, UserError, notice
 from nanofuture.base.files import write_atomically
 from nanofuture.config import Config
+from nanofuture.data.opening import open_corpus
 from nanofuture.data.tasks import find_task
 from nanofuture.lab import keys
 from nanofuture.train.folder import RunFolder
+from nanofuture.train.settings import corpus_of
 
 
 def cause_in(stderr: str) -> str:
     """Why a script failed: our own errors and Python's tracebacks both end with that line."""
     return stderr.strip().rpartition("\n")[2].removeprefix("error: ")
+
+
+def _changed(data: str) -> UserError:
+    return UserError(f"{data} changed while runs were waiting; start again")
 
 
 @dataclass
@@ -47,6 +54,7 @@ class Trial:
     label: str = ""
     sources: str | None = None  # their digest, when the run's folder was named
     guessing: dict[str, float] = field(default_factory=dict)  # a uniform guess's figures: what divergence scores
+    data: dict[str, Any] | None = None  # its fingerprint, when the run's folder was named
     device: str | None = None  # the GPU that it was dealt
     process: subprocess.Popen[str] | None = None
 
@@ -70,6 +78,10 @@ class Trial:
                 raise UserError(f"{self.run.folder} was not validated at its last step, so it has no score")
         except Diverged as error:
             outcome = str(error).partition(";")[0]
+        finally:
+            if self.data and self.run.config.exists() and self.run.describe()["data"] != self.data:
+                shutil.rmtree(self.run.folder)  # its name promises other data
+                raise _changed(self.cfg.data)
         write_atomically(self.run.folder / "finished", lambda file: file.write(outcome.encode()))
 
     def diverged(self) -> bool:
@@ -90,6 +102,10 @@ class Trial:
         path = self.run.folder / f"eval-{keys.digest(data and keys.fingerprint(self.corpora[data]))}.json"
         if not path.exists():
             printed = self._call("eval", str(self.run.folder), "--json", "--eval-tokens", "65536", *flags)
+            if data and open_corpus(self.corpora[data]).fingerprint != keys.fingerprint(self.corpora[data]):
+                raise _changed(self.corpora[data])
+            if not data and self.data and corpus_of(self.cfg).fingerprint != self.data:
+                raise _changed(self.cfg.data)
             write_atomically(path, lambda file: file.write(printed.encode()))
         return json.loads(path.read_text())
 

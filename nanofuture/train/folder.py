@@ -1,7 +1,8 @@
-"""A run's folder: config.json, the source that trained it, checkpoint.pt and log.jsonl."""
+"""A run's folder: config.json, the source that trained it, its checkpoints and log.jsonl."""
 
 import itertools
 import json
+import math
 import os
 import platform
 import zipfile
@@ -14,21 +15,31 @@ import torch
 from nanofuture.base.errors import UserError
 from nanofuture.base.files import write_atomically
 from nanofuture.base.flags import plain
+from nanofuture.data.files import listed
+from nanofuture.data.tasks import find_task
 from nanofuture.objective import Objective
 from nanofuture.train import provenance
 from nanofuture.train.mistakes import build
 from nanofuture.train.stored import BEFORE_THE_FLAG
 
 FORMAT = 1
+SCHEDULE = ("steps", "lr", "clip", "warmup", "decay", "warmup_from")  # what may change the updates in mid-run
 M = TypeVar("M", bound=Objective)
 
 
 class RunFolder:
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
-        self.config, self.source, self.checkpoint, self.log = (
-            self.folder / name for name in ("config.json", "method.py", "checkpoint.pt", "log.jsonl")
+    def __init__(self, path: str | Path) -> None:
+        """`path` is the folder, which stands for its latest checkpoint, or any checkpoint in it."""
+        path = Path(path)
+        self.names_a_checkpoint = path.suffix == ".pt" and not path.is_dir()
+        self.folder = path.parent if self.names_a_checkpoint else path
+        self.checkpoint = path if self.names_a_checkpoint else path / "checkpoint.pt"
+        self.config, self.source, self.best, self.log = (
+            self.folder / name for name in ("config.json", "method.py", "best.pt", "log.jsonl")
         )
+
+    def kept(self, step: int) -> Path:
+        return self.folder / f"checkpoint-{step}.pt"
 
     @staticmethod
     def fresh(cls: type[Objective]) -> "RunFolder":
@@ -53,6 +64,11 @@ class RunFolder:
     def occupied(self) -> bool:
         return any(path.exists() for path in (self.config, self.source, self.checkpoint, self.log))
 
+    def never_trained(self) -> bool:
+        """Whether it was refused or stopped before its first step, so that there is nothing in it to lose."""
+        logged = self.log.exists() and self.log.stat().st_size > 0
+        return self.config.exists() and not logged and not any(self.folder.rglob("*.pt"))
+
     def describe(self, cls: type[Objective] | None = None) -> dict[str, Any]:
         """config.json; with `cls`, only if the run is of that objective."""
         try:
@@ -69,13 +85,21 @@ class RunFolder:
             if above.config.exists() and above.describe()["script"] == script:
                 raise UserError(f"{self.folder} holds a {objective}, as one stage of {self.folder.parent}; open that")
             raise UserError(f"{self.folder} was trained with {objective}, not {cls.__name__}; open it with {script}")
-        return info | {"flags": BEFORE_THE_FLAG | info["flags"]}
+        flags = BEFORE_THE_FLAG | info["flags"]
+        if "cwd" in info and Path(info["cwd"]) != Path.cwd():  # its relative paths began in another folder
+            for name in ("data", "val_data", "init_from"):
+                if (path := flags.get(name)) and not is_built_in(path) and os.path.exists(Path(info["cwd"], path)):
+                    flags[name] = str(Path(info["cwd"], path))
+        return {"changes": []} | info | {"flags": flags}
 
-    def flags(self, cls: type[Objective]) -> dict[str, Any]:
-        """The stored flags, if `cls` still understands them."""
-        config = cls.config_class()
+    def flags(self, cls: type[Objective], at: float = math.inf) -> dict[str, Any]:
+        """The stored flags, with the schedule that held at step `at`, if `cls` still understands them."""
+        config, info = cls.config_class(), self.describe(cls)
         before = {name: f.metadata.get("before", MISSING) for name, f in config.declared().items()}
-        flags = {name: value for name, value in before.items() if value is not MISSING} | self.describe(cls)["flags"]
+        flags = {name: value for name, value in before.items() if value is not MISSING} | info["flags"]
+        for change in reversed(info["changes"]):
+            if change["step"] > at:
+                flags |= {name: was for name, (was, _) in change["flags"].items() if name in SCHEDULE}
         try:
             config.sized(**flags)
         except UserError as error:
@@ -87,7 +111,7 @@ class RunFolder:
         """That of the checkpoint, or 0."""
         return self.restore(weights=False)["step"] if self.checkpoint.exists() else 0
 
-    def start(self, model: Objective, fingerprint: dict[str, Any]) -> None:
+    def start(self, model: Objective, fingerprint: dict[str, Any], changes: list[dict[str, Any]]) -> None:
         """Record the flags, the data and the source with which `model` is about to train."""
         cls, cfg = type(model), model.cfg
         source = [*provenance.source_files(cls), Path("method.py")][0]
@@ -97,7 +121,9 @@ class RunFolder:
             "objective": cls.__name__,
             "script": self.describe()["script"] if own_copy else source.name,
             "flags": asdict(cfg),
+            "changes": changes,
             "data": fingerprint,
+            "cwd": str(Path.cwd()),
             "versions": {"python": platform.python_version(), "torch": torch.__version__},
         }
         try:
@@ -108,31 +134,43 @@ class RunFolder:
         write_atomically(self.config, lambda file: file.write(text.encode()))
         provenance.keep(self.folder, self.step(), model)
 
+    def copy_from(self, parent: "RunFolder", state: dict[str, Any]) -> None:
+        """Begin as a branch: with that checkpoint of `parent`, and its log up to there."""
+        with parent.log.open("rb") as log:
+            write_atomically(self.log, lambda file: file.write(log.read(state["log_size"])))
+        self.save(state, self.checkpoint)
+
     def append(self, line: dict[str, Any]) -> None:
         with self.log.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
     def lines(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.log.read_text(encoding="utf-8").split("\n")[:-1]]  # whole lines only
+        """The log's whole lines; for a checkpoint, those up to it."""
+        lines = [json.loads(line) for line in self.log.read_text(encoding="utf-8").split("\n")[:-1]]
+        last = self.step() if self.names_a_checkpoint else math.inf
+        return [line for line in lines if line["step"] <= last]
 
     def rewind_log(self, size: int) -> None:
         """Drop what was logged after the checkpoint: those steps are about to run again."""
         with self.log.open("ab") as file:
             file.truncate(min(size, file.tell()))
 
-    def save(self, state: dict[str, Any]) -> None:
+    def save(self, state: dict[str, Any], path: Path) -> None:
         with self.log.open("ab") as log:
             os.fsync(log.fileno())
             state = state | {"format": FORMAT, "log_size": log.tell()}
         before = torch.serialization.get_crc32_options()
         torch.serialization.set_crc32_options(True)  # `restore` needs the checksums
         try:
-            write_atomically(self.checkpoint, lambda file: torch.save(state, file))
+            write_atomically(path, lambda file: torch.save(state, file))
         finally:
             torch.serialization.set_crc32_options(before)
 
     def restore(self, weights: bool = True) -> dict[str, Any]:
         """The checkpoint, if its checksums hold. A caller that reads no tensor can spare theirs with `weights`."""
+        if self.names_a_checkpoint and not self.checkpoint.exists():
+            others = listed(path.name for path in sorted(self.folder.glob("*.pt"))) or "none"
+            raise UserError(f"there is no {self.checkpoint}; that folder has {others}")
         if not self.checkpoint.exists():
             raise UserError(f"{self.folder} has no checkpoint yet; train it further with --resume")
         try:
@@ -159,6 +197,10 @@ class RunFolder:
         provenance.check(model, self.folder, state, allow_changed_code)
 
 
+def is_built_in(data: str) -> bool:
+    return data == "stdlib" or find_task(data) is not None
+
+
 def _storable(value: Any) -> Any:
     if (simple := plain(value)) is value:
         raise TypeError(f"it holds a {type(value).__name__}")
@@ -168,8 +210,9 @@ def _storable(value: Any) -> Any:
 def load(cls: type[M], folder: str | Path, allow_changed_code: bool = False) -> M:
     """The trained module, on the CPU, in fp32 and in eval mode."""
     run = RunFolder(folder)
-    flags = run.flags(cls) | {"device": "cpu", "dtype": "float32", "compile": False}
+    run.describe(cls)  # so that a folder which is no run is told so
     state = run.restore()
+    flags = run.flags(cls, at=state["step"] - 1) | {"device": "cpu", "dtype": "float32", "compile": False}
     with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's random numbers
         model = build(cls, cls.config_class().sized(**flags))
     run.load_weights(model, state, allow_changed_code)
@@ -189,12 +232,21 @@ def start_from(model: Objective, folder: str) -> None:
     def by_plain_name(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {name.replace(".base_layer.", "."): w for name, w in weights.items()}  # peft renames what it wraps
 
-    state = RunFolder(folder).restore()
+    parent = RunFolder(folder)
+    state, objective = parent.restore(), parent.describe()["objective"]
     ours, theirs = by_plain_name(model.state_dict()), by_plain_name(state["model"])
-    for name in sorted(ours.keys() | theirs.keys()):
-        here, there = (tuple(weights[name].shape) if name in weights else "absent" for weights in (ours, theirs))
+    lacking = [name for name in ours if name.startswith("lm.") and name not in theirs and ".lora_" not in name]
+    surplus = [name for name in theirs if name.startswith("lm.") and name not in ours]
+    if lacking or surplus:
+        whose, other = (type(model).__name__, objective) if lacking else (objective, type(model).__name__)
+        raise UserError(
+            f"--init-from {folder} holds another kind of model: {whose}'s has weights that {other}'s lacks "
+            f"({listed(lacking or surplus)}); start from a run of the same script, flags and backbone"
+        )
+    for name in sorted(ours.keys() & theirs.keys()):
+        here, there = tuple(ours[name].shape), tuple(theirs[name].shape)
         if here == there:
             ours[name].copy_(theirs[name])
-        elif name.startswith("lm.") and not (".lora_" in name and there == "absent"):
+        elif name.startswith("lm."):
             raise UserError(f"--init-from {folder} has another shape: {name} is {there} there and {here} here")
-    provenance.check_parent(model, Path(folder), state, RunFolder(folder).describe()["objective"])
+    provenance.check_parent(model, parent.folder, state, objective)

@@ -20,6 +20,7 @@ from nanofuture.train.meter import Figures, estimate
 
 USABLE = 0.88  # of the memory; the rest is for the estimate's error, fragmentation, and the device's own libraries
 HOPELESS = 1.5  # times the memory; an estimate above this is refused
+RAN_OUT = "out-of-memory-at-micro-batch-"
 SMALLER = "choose a smaller --micro-batch, --seq-len or --size"
 
 
@@ -117,6 +118,27 @@ def fitted(cls: type[Objective], cfg: Config, fixed: Collection[str], grow: bool
     verdict = "" if peak < USABLE * available else ", which may not fit"
     notice(f"--micro-batch {rows}{recompute}: an estimated {peak / 1e9:.1f} GB of {available / 1e9:.1f}{verdict}")
     return chosen
+
+
+def note_running_out(cfg: Config) -> None:
+    """Leave word in the run's folder, for its next start. An empty file, since several ranks may do so at once."""
+    with suppress(OSError):
+        Path(str(cfg.out), f"{RAN_OUT}{min(cfg.micro_batch, _rows_a_rank(cfg, ranks()))}").touch()
+
+
+def after_running_out(cfg: Config, folder: Path, fixed: Collection[str]) -> Config | None:
+    """A leaner `cfg`, if its last start ran out of memory and there is a flag left that the user did not set."""
+    sizes = [int(size) for path in folder.glob(f"{RAN_OUT}*") if (size := path.name[len(RAN_OUT) :]).isdecimal()]
+    if sizes and min(sizes) > 1 and "micro_batch" not in fixed:
+        return replace(cfg, micro_batch=min(sizes) // 2)
+    if sizes and not cfg.recompute and "recompute" not in fixed:
+        return replace(cfg, recompute=True)
+    return None
+
+
+def forget_running_out(folder: Path) -> None:
+    for path in folder.glob(f"{RAN_OUT}*"):
+        path.unlink()
 
 
 def _rows_a_rank(cfg: Config, processes: int) -> int:

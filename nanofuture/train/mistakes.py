@@ -1,14 +1,21 @@
 """Mistakes in an edited script: each either works as meant, or gets a line that names it."""
 
+import copy
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from nanofuture.base.errors import UserError
+from nanofuture.batch import Batch
 from nanofuture.config import Config
+from nanofuture.data.corpus import Corpus
+from nanofuture.objective import Objective
 
+SAMPLED_BATCHES = 32  # in which a loss must find a target
 T = TypeVar("T")
 
 
@@ -24,6 +31,32 @@ def build(cls: Callable[[Any], T], cfg: Config) -> T:
     if type(model).forward.__qualname__ == "Objective.forward":
         raise UserError(f"{name} has no forward(self, batch); check that method's spelling and indentation")
     return model
+
+
+def check_targets(model: Objective, corpus: Corpus) -> None:
+    """Refuse a loss that has no target, and would log 0. A trial of `forward` shows how far ahead each looks."""
+    cfg, asked = model.cfg, set()
+
+    class Watched(Batch):
+        def valid(self, k: int | Tensor, prompt: bool = False) -> Tensor:
+            if isinstance(k, int):
+                asked.add((k, prompt))
+            return super().valid(k, prompt)
+
+    first = corpus.batch(cfg, 0)
+    start = Watched(first.tokens[:1, :17], first.document[:1, :17], first.scored[:1, :17], first.seeds[:1])
+    # This must leave no trace in the model. If so short a batch fails, training will show whether a real one does.
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), suppress(Exception):
+        copy.copy(model.eval()).forward(start)
+    for buffer, before in buffers:
+        buffer.detach().copy_(before)
+    model.train()
+
+    for k, prompt in sorted(asked):
+        if not any(corpus.batch(cfg, step).valid(k, prompt).any() for step in range(SAMPLED_BATCHES)):
+            where = f"the context, --seq-len {cfg.seq_len}" if k > cfg.seq_len else f"every example in {cfg.data}"
+            raise UserError(f"a loss has no target: it needs the token {k} ahead, beyond {where}; look less far ahead")
 
 
 def as_loss(result: Any) -> tuple[Tensor, dict[str, Tensor]]:

@@ -1,52 +1,91 @@
 """From the flags that were typed to the run that they mean, with everything refused that should be."""
 
-from dataclasses import asdict
+import math
 from typing import Any
 
-from nanofuture.base.errors import UserError, notice
+from nanofuture.base.errors import UserError, need, notice
 from nanofuture.base.flags import spelled
 from nanofuture.base.ranks import ranks
 from nanofuture.config import GPU_SIZES, Config
-from nanofuture.data.corpus import Corpus
+from nanofuture.data.corpus import Corpus, TaskCorpus
 from nanofuture.objective import Objective
+from nanofuture.train import resuming
 from nanofuture.train.device import check_compiler, pick_device
 from nanofuture.train.folder import RunFolder
-from nanofuture.train.memory import fitted
-from nanofuture.train.settings import LOGISTICS, WHERE_FROM, completed, report_overruled, with_defaults
-
-ADJUSTABLE = ("steps", "lr", "clip")  # on resuming: to train longer, or to get past a divergence
+from nanofuture.train.memory import after_running_out, fitted
+from nanofuture.train.settings import completed, report_overruled, with_defaults
 
 
 def plan(cls: type[Objective], typed: dict[str, Any]) -> tuple[Config, Corpus]:
     """Nothing is written or allocated here."""
     if typed.get("resume") and not typed.get("out"):
+        Config.require(not typed.get("branch"), "--branch with --resume needs an --out")
         typed = typed | {"out": str(RunFolder.latest(cls).folder)}
-    stored = None
-    if typed.get("out") and (run := RunFolder(typed["out"])).occupied():
-        if not typed.get("resume"):
-            raise UserError(f"{run.folder} already holds a run; continue it with --resume, or choose another --out")
-        stored = run.flags(cls)
-        flags = _resumed(stored, typed)
+    run = _run_to_resume(typed)
+    source = resuming.source_of(typed.get("out"), typed.get("branch")) or run
+    fixed = [name for name, value in typed.items() if value is not None]
+    if source:
+        source.describe(cls)
+        branching = bool(typed.get("branch")) and not (run and run.checkpoint.exists())
+        if branching:
+            source.restore(weights=False)  # which refuses a run with no checkpoint
+        cfg, corpus = completed(cls, resuming.continued(cls, source, typed))
+        cfg = resuming.checked(cls, source, cfg, corpus, branching)
+        cfg.require(branching or not cfg.branch or source.step(), f"{cfg.out} has no checkpoint; add --branch again")
     else:
         flags = with_defaults(cls, typed)
-    cfg, corpus = completed(cls, flags)
-    tokenizer = corpus.tokenizer
-    if stored:
-        _check_same_run(stored, cfg, corpus)
-    else:
+        cfg, corpus = completed(cls, flags)
         report_overruled(cls.config_class().sized(**flags), typed)
         if cfg.init_from:
             _check_same_meaning(cfg, corpus)
+        if cfg.init_from and "first_batch" not in typed:
+            cfg.first_batch = _batches_seen(RunFolder(cfg.init_from), cfg, corpus)
+    if run:
+        cfg = after_running_out(cfg, run.folder, fixed) or cfg
+    if cfg.tensorboard:
+        need("tensorboard", "tensorboard")
+    tokenizer = corpus.tokenizer
     cfg.require(cfg.vocab_size >= tokenizer.size, f"--vocab-size must be at least {tokenizer.size}, the tokenizer's")
     cfg.require(cfg.batch_size >= ranks(), f"--batch-size must be at least the number of ranks, {ranks()}")
     corpus.batch(cfg, 0)
     for _ in corpus.validation(cfg, cfg.eval_tokens):
         pass  # bad data is refused now, not hours into the run
     check_compiler(cfg)
-    fixed = [name for name, value in typed.items() if value is not None]
     # Only a GPU gains from larger micro-batches, and a resumed run keeps its own unless that no longer fits.
-    cfg = fitted(cls, cfg, fixed, grow=not stored and cfg.size in GPU_SIZES and pick_device(cfg.device).type == "cuda")
+    cfg = fitted(cls, cfg, fixed, grow=not source and cfg.size in GPU_SIZES and pick_device(cfg.device).type == "cuda")
     return cfg, corpus
+
+
+def _run_to_resume(typed: dict[str, Any]) -> RunFolder | None:
+    """The run in --out, if there is one. Only --resume may touch it."""
+    if not typed.get("out"):
+        return None
+    run = RunFolder(typed["out"])
+    if run.names_a_checkpoint:
+        raise UserError(f"--out names a folder; to continue from a checkpoint, use --branch {typed['out']} --out NEW")
+    if not run.occupied() or (run.never_trained() and not typed.get("resume")):
+        if typed.get("resume") and not typed.get("branch"):
+            notice(f"{run.folder} holds no run, so nothing was resumed; a new one starts there")
+        return None
+    if not typed.get("resume"):
+        raise UserError(f"{run.folder} already holds a run; continue it with --resume, or choose another --out")
+    if not run.checkpoint.exists():
+        resuming.check_nothing_is_lost(run)
+        if not run.describe()["flags"].get("branch"):
+            notice(f"{run.folder} has no checkpoint yet, so it starts again from step 0")
+    return run
+
+
+def _batches_seen(parent: RunFolder, cfg: Config, corpus: Corpus) -> int:
+    """How many of this run's batches the parent has already trained on, if the data is the same."""
+    info = parent.describe()
+    if info["data"] != corpus.fingerprint:
+        return 0
+    theirs = info["flags"]
+    steps = theirs.get("first_batch", 0) + parent.step()
+    if isinstance(corpus, TaskCorpus):  # it draws by the step, and text by the sequence
+        return steps
+    return math.ceil(steps * theirs["batch_size"] / cfg.batch_size)
 
 
 def _check_same_meaning(cfg: Config, corpus: Corpus) -> None:
@@ -59,29 +98,7 @@ def _check_same_meaning(cfg: Config, corpus: Corpus) -> None:
     )
     tied = "ties its head to its embeddings" if theirs["tie"] else "has a head of its own"
     cfg.require(theirs["tie"] == cfg.tie, f"{whose} {tied}; leave --tie and --no-tie out")
-    for name in ("heads", "kv_heads"):
+    for name in ("size", "layers", "width", "ffn", "heads", "kv_heads"):
         ours = getattr(cfg, name)
-        cfg.require(theirs[name] == ours, f"{whose} has another shape: {spelled(name)} {theirs[name]}, not {ours}")
-
-
-def _resumed(stored: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]:
-    """Stored flags stand unless typed again. On another kind of device, precision and compilation are chosen anew."""
-    moved = pick_device(typed.get("device", stored["device"])).type != stored["device"].partition(":")[0]
-    unset = {"dtype": None, "compile": None} if moved else {}
-    return stored | {"stop_at": None, "allow_changed_code": False} | unset | typed
-
-
-def _check_same_run(stored: dict[str, Any], cfg: Config, corpus: Corpus) -> None:
-    """The data's paths may change, so long as its tokens do not."""
-    before, now = asdict(cfg.sized(**stored)), asdict(cfg)
-    data, found = RunFolder(str(cfg.out)).describe()["data"], corpus.fingerprint
-    changes = {k: f"{spelled(k)} was {before[k]}, now {now[k]}" for k in stored if before[k] != now[k]}
-    refused = [change for name, change in changes.items() if name not in (*LOGISTICS, *ADJUSTABLE, *WHERE_FROM)]
-    refused += [f"the data's {k} was {v}, now {found[k]}" for k, v in data.items() if v != found[k]][:1]
-    done = RunFolder(str(cfg.out)).step()
-    if refused:
-        way_out = "start anew with --init-from" if done else "choose another --out"
-        raise UserError(f"cannot resume {cfg.out}: {'; '.join(refused)}; undo that, or {way_out}")
-    cfg.require("steps" not in changes or cfg.steps > done, f"{cfg.out} is already at step {done}; raise --steps")
-    for name in changes.keys() & ADJUSTABLE:
-        notice(f"{changes[name]}, from step {done} on")
+        differs = f"{spelled(name)} {theirs[name]}, not {ours}; leave {spelled(name)} out"
+        cfg.require(theirs[name] == ours, f"{whose} has another shape: {differs}")

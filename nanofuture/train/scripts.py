@@ -103,17 +103,26 @@ def build_lm(script: str, cfg: Config) -> Transformer:
     name, *words = _split(script)
     name = Path(name).name
     places = [Path(sys.argv[0]).parent / name, Path(name), shipped().get(Path(name).stem)]
-    path = next((path for path in places if main_class(path)), None)
+    path = next((path for path in places if path and main_class(path) and not _is_a_runs_copy(path)), None)
     if path is None:
         raise UserError(
-            f"the model needs its script in the working folder; copy it to ./{name}. The run that trained the model "
-            f"keeps it as method.py, and a run that was built on that one as {name}"
+            f"the model needs its script in the working folder, outside any run; copy it to ./{name}. "
+            f"The run that trained the model keeps it as method.py, and a run that was built on that one as {name}"
         )
     target = Script(path.resolve(), words)
     cls, shared = target.objective, {name: getattr(cfg, name) for name in Config.declared()}
     lm = cls(cls.config_class().sized(**shared | target.flags(words))).lm
     vars(lm).setdefault("built_by", cls)  # see provenance.classes_of
     return lm
+
+
+def _is_a_runs_copy(path: Path) -> bool:
+    """Unless the user has chosen to run that run's own source."""
+    folder, running = path.absolute().parent, Path(sys.argv[0])
+    if running.is_file() and running.absolute().parent.samefile(folder):
+        return False
+    run = folder.parent if folder.name.startswith("from-step-") else folder
+    return (run / "config.json").is_file() and any(run.glob("*.pt"))
 
 
 @contextmanager

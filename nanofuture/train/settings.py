@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from nanofuture.base.errors import UserError, notice
@@ -21,7 +22,7 @@ SHAPE = ("size", "layers", "width", "ffn", "heads", "kv_heads", "qk_norm", "seq_
 # These change where, how fast and how verbosely a run goes, never what it computes.
 LOGISTICS = (
     "out", "resume", "stop_at", "micro_batch", "recompute", "logit_chunk", "device", "dtype", "compile",
-    "log_every", "eval_every", "eval_tokens", "save_every", "allow_changed_code",
+    "log_every", "eval_every", "eval_tokens", "save_every", "keep_every", "tensorboard", "branch", "allow_changed_code",
 )  # fmt: skip
 WHERE_FROM = ("data", "val_data", "encoding")
 SMOKE_TEST = {"steps": 50, "batch_size": 16, "eval_tokens": 2**17}
@@ -81,19 +82,21 @@ def report_overruled(cfg: Config, typed: dict[str, Any]) -> None:
 
 
 def _inherited(cls: type[Objective], typed: dict[str, Any]) -> dict[str, Any]:
-    """What --init-from takes over: the shape, the recipe and, from a run of the same objective, its own flags."""
+    """What --init-from takes over: the shape, recipe, data and seed and, from the same objective, its flags."""
     source, config = RunFolder(typed["init_from"]).describe(), cls.config_class()
     theirs, names = source["flags"], list(SHAPE)
     if source["objective"] == cls.__name__:
         names += [name for name in config.own_flags() if name in theirs and _is_handed_on(config, theirs, name)]
-    asked = config.init_defaults(script_and_flags(source), asdict(Config()) | theirs)
-    if "data" in typed:  # how that run's data was read says nothing of other data
-        if asked.get("val_data") and "val_data" not in typed:
-            notice(f"with --data, --init-from does not bring its --val-data, {asked['val_data']}")
-        asked = {name: value for name, value in asked.items() if name not in (*WHERE_FROM, "data_rules")}
-    elif "data" in asked:
+    theirs_too = asdict(Config()) | theirs  # with the flags that came after it
+    asked = {name: theirs_too[name] for name in (*WHERE_FROM, "data_rules", "seed")}
+    asked |= config.init_defaults(script_and_flags(source), theirs_too)
+    if "data" not in typed:
         notice(f"the data is that of {typed['init_from']}, {asked['data']}; for other or moved data, add --data")
-    before, now = theirs["data"], (asked | typed).get("data", config.data)
+    elif Path(typed["data"]).resolve() != Path(theirs["data"]).resolve():
+        if asked["val_data"] and "val_data" not in typed:
+            notice(f"with other --data, --init-from does not bring its --val-data, {asked['val_data']}")
+        asked = {name: value for name, value in asked.items() if name not in (*WHERE_FROM, "data_rules", "seed")}
+    before, now = theirs["data"], (asked | typed)["data"]
     if before != now and (find_task(before) or find_task(now)):  # a task's context and horizons suit it alone
         names = [name for name in SHAPE if name != "seq_len"]
     return asked | {name: value for name, value in theirs.items() if name in names or name in CLASSIC}
