@@ -90,7 +90,7 @@ class Config(Flags):
     encoding: str = flag("utf-8", "of the text files, such as cp1252 or utf-16")
     recompute: bool | None = flag(None, "run each block again in the backward, to save memory; unset: if need be")
     allow_changed_code: bool = flag(False, "--resume or --init-from a run whose model now computes something else")
-    data_rules: Literal[1, 2] = flag(2, hidden=True)  # the version of the rules that read and split a run's text
+    data_rules: Literal[1, 2, 3] = flag(3, hidden=True)  # the version of the rules that read and split a run's text
 
     @classmethod
     def with_size(cls, flags: dict[str, Any]) -> dict[str, Any]:
