@@ -23,7 +23,7 @@ from methods import refusal, run, train
 
 import data
 import nanofuture as nf
-from nanofuture.data import opening, shards, sources, tokenizer
+from nanofuture.data import opening, shards, sources, splits, tokenizer
 from nanofuture.data.corpus import shuffled
 from nanofuture.data.opening import open_corpus
 from ntp import NTP
@@ -117,9 +117,56 @@ def test_a_folder_as_windows_saves_it(tmp_path):
     assert tokens(tmp_path / "out") == expected()
 
 
-def test_a_single_file_gives_its_last_tenth(tmp_path):
-    text = b"0123456789 abcdefgh\n" * 20_000
-    assert prepare(tmp_path, "a.txt", text) == tokens(tmp_path / "a.txt") == [[*text[:360_000]], [*text[360_000:]]]
+def test_a_single_file_validates_on_whole_lines_from_all_through_it(tmp_path):
+    lines = [b"line %014d\n" % i for i in range(20_000)]
+    found = prepare(tmp_path, "a.txt", b"".join(lines))
+    held = [451 <= i % 1000 <= 550 for i in range(len(lines))]  # the middle tenth of each twentieth
+    assert found == tokens(tmp_path / "a.txt")
+    assert [*map(bytes, found)] == [b"".join(line for line, h in zip(lines, held) if h == val) for val in (0, 1)]
+
+
+@pytest.mark.parametrize("block", [7, 40, 2**17])
+def test_a_marker_line_ends_a_document(block, tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "PIECE", block + 16)
+    stories = [f"{text} <|endoftext|>\n" for text in DOCUMENTS]
+    content = "<|endoftext|>\n" + "<|endoftext|> \n".join(stories) + "<|endoftext|>\n\n<|endoftext|>"
+    found = prepare(tmp_path, "a.txt", ("\ufeff" + content.replace("\n", "\r\n")).encode())
+    assert found == tokens(tmp_path / "a.txt") == expected(lambda text: [*f"{text} <|endoftext|>\n".encode()])
+
+
+def test_a_marker_line_in_a_record_stays_text(tmp_path):
+    found = prepare(tmp_path, "a.jsonl", json_lines([f"{text}\n<|endoftext|>\n" for text in DOCUMENTS]))
+    assert found == expected(lambda text: [*f"{text}\n<|endoftext|>\n".encode()])
+
+
+def test_half_an_emoji_is_a_replacement_character(tmp_path):
+    content = "".join(json.dumps({"text": f"\ude42{text}🙂\ud83d"}) + "\n" for text in DOCUMENTS).encode()
+    found = prepare(tmp_path, "a.jsonl", content)
+    assert found == tokens(tmp_path / "a.jsonl") == expected(lambda text: [*f"\ufffd{text}🙂\ufffd".encode()])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+def test_a_repeated_field_joins_in_the_order_typed(name, tmp_path):
+    records = [{"answer": "yes", "question": text} for text in DOCUMENTS]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), buffer := io.BytesIO())
+    content = {
+        "a.jsonl": "\n".join(map(json.dumps, records)).encode(),
+        "a.csv": ("answer,question\n" + "".join(f'yes,"{text}"\n' for text in DOCUMENTS)).encode(),
+        "a.parquet": buffer.getvalue(),
+    }[name]
+    with pytest.raises(SystemExit, match="no (field|column) 'reply'"):
+        prepare(tmp_path, name, content, "--field", "reply", "--field", "answer")
+    found = prepare(tmp_path, name, content, "--field", "question", "--field", "answer")
+    assert found == expected(lambda text: [*f"{text}\nyes".encode()])
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize("text", ["Hail,\nfriend, well met", "News:\n1,000 people came", "if x:\n\tf(a,b)", "a\n\nb"])
+def test_a_cell_of_several_lines_is_not_taken_for_merged_rows(text, delimiter, tmp_path):
+    for row in ("7{}{}", "{1}{0}7"):
+        lines = [row.format(delimiter, cell) for cell in ("text", f'"{text}"')]
+        (tmp_path / "a.csv").write_text("\n".join(lines))
+        assert ["".join(document) for document in sources.read_documents([tmp_path / "a.csv"])] == [text]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "cl100k_base"])
@@ -174,12 +221,22 @@ def test_tiktoken_offline(monkeypatch):
         ("a.txt", b"", "no text"),
         ("a.txt", b"Hi.", "too short"),
         ("a.txt", "café au lait".encode("cp1252"), "a.txt is not UTF-8"),
-        ("a.txt", "hello there".encode("utf-16"), "not UTF-8"),
-        ("a.txt", "hello there".encode("utf-16-le"), "not UTF-8"),
+        ("a.txt", "hello there".encode("utf-16"), "--encoding utf-16,"),
+        ("a.txt.gz", gzip.compress("日本語の文章".encode("utf-16")), "--encoding utf-16,"),
+        ("a.jsonl", "\n{}".encode("utf-16"), "--encoding utf-16,"),
+        ("a.txt", "hello there".encode("utf-16-le"), "--encoding utf-16-le"),
+        ("a.txt", "hello there".encode("utf-16-be"), "--encoding utf-16-be"),
+        ("a.txt", "hello there".encode("utf-32"), "--encoding utf-32"),
+        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a.png is a binary file"),
+        ("a.txt.zst", b"\x28\xb5\x2f\xfd\x00\xa0\x11\x00\x00hi", "long window"),  # one raw block, in a window of 1 GiB
+        ("a.csv", b"id,text,label\n1,Good morrow, cousin,\n2,Farewell,x\n", "line 2 has 4 cells"),
+        ("a.csv", b"id,text,label\n1,Good morrow\ncousin,x\n", "line 2 has 2 cells"),
+        ("a.tsv", b'id\ttext\n1\t"Away\n2\tA row\n3\tended"\n4\tLast\n', "line 2 opens a quote"),
+        ("a.csv", b'id,text\n0,"a\nb"\n1,"Away\n2,ended"\n', "line 4 opens a quote"),
+        ("a.csv", b'text;label\n"Away;pos\nA row;neg\nended";pos\n', "line 2 opens a quote"),
         ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}\n', "a.jsonl, line 3 has no field 'text', only ['body']"),
         ("a.jsonl", b'{"text": null}\n', "line 1 has None"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}\n', "line 2 is not UTF-8"),
-        ("a.jsonl", b'{"text": "\\ud83d"}\n', "line 1 is not UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n{"te', "line 2 is not JSON"),
         ("a.json", b'[{"text": "a"},\n{"body": "b"}]', "a.json, item 2 has no field"),
         ("a.json", b'[{"text": "a"},\n{"te', "as a whole"),
@@ -234,7 +291,7 @@ def test_an_encoding_gives_the_tokens_of_its_utf8_twin(name, write, encoding, tm
     ids=["table", "--field", "two endings"],
 )
 def test_what_stays_plain_text_gets_one_notice(name, content, flags, said, tmp_path, capsys):
-    assert bytes(sum(prepare(tmp_path, name, content, *flags), [])) == content
+    assert sorted(sum(prepare(tmp_path, name, content, *flags), [])) == sorted(content)
     assert capsys.readouterr().err.count(said) == 1
 
 
@@ -264,7 +321,8 @@ def test_too_much_text_to_read_whole(tmp_path, monkeypatch):
 
 
 def test_caps_and_an_existing_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "MAX_VAL_TOKENS", 10)
+    monkeypatch.setattr(splits, "MAX_VAL", 10)
+    monkeypatch.setattr(splits, "PLENTY", 10)
     found = prepare(tmp_path, "a.jsonl", json_lines(), "--max-tokens", "5e3")
     assert found == [
         [i for text in [DOCUMENTS[0], *DOCUMENTS[2:]] for i in [*text.encode(), 256]][:5000],
@@ -292,6 +350,40 @@ def test_damaged_shards(tmp_path):
     assert "upgrade" in refusal(NTP, "--data", shard.parent)
     meta.unlink()
     assert "meta.json is missing" in refusal(NTP, "--data", shard.parent)
+
+
+@pytest.mark.parametrize("change", ["overwritten", "swapped, with its time kept", "shortened", "deleted"])
+def test_shards_that_change_under_a_run_stop_it(change, tmp_path):
+    prepare(tmp_path, "a.jsonl", json_lines())
+    corpus, cfg, shard = open_corpus(tmp_path / "out"), nf.Config(seq_len=16), tmp_path / "out/train-00000.npy"
+    corpus.batch(cfg, 0)
+    ids, then = np.load(shard), shard.stat().st_mtime_ns
+    if change == "deleted":
+        shard.unlink()
+    elif change == "overwritten":
+        np.save(shard, np.append(ids[:-1], ids[:1]))
+        os.utime(shard, ns=(then, then + 10**9))  # the clock may not have ticked yet
+    else:
+        np.save(tmp_path / "new.npy", ids[:99] if change == "shortened" else ids[::-1])
+        os.utime((tmp_path / "new.npy").replace(shard), ns=(then, then))
+    with pytest.raises(nf.UserError, match="train-00000.npy has .* since it was opened"):
+        corpus.batch(cfg, 1)
+
+
+def test_a_stray_array_does_not_make_text_into_shards(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(json_lines())
+    np.save(tmp_path / "embeddings-00001.npy", np.ones(9))
+    assert "embeddings-00001.npy is a binary file, not text" in refusal(NTP, "--data", tmp_path)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), pyarrow.ArrowMemoryError("malloc of size 9 failed")])
+def test_a_preparation_out_of_memory_names_its_own_flags(error, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(pyarrow.parquet, "ParquetFile", fail)
+    with pytest.raises(SystemExit, match="out of memory; lower --workers"):
+        prepare(tmp_path, "a.parquet", parquet())
 
 
 def llmc(ids, magic=20240520, version=1):
@@ -369,10 +461,10 @@ def test_a_sorted_corpus_gives_mixed_batches_and_ranks_share_no_row(tmp_path, re
 def test_the_built_in_corpus_is_this_pythons_source():
     found = open_corpus("stdlib")
     assert 8e6 < len(found.train) < 16e6 and len(found.val) > 5e4
-    assert (
-        b"def namedtuple("
-        in found.train.parts[0].astype(np.uint8).tobytes() + found.val.parts[0].astype(np.uint8).tobytes()
-    )
+    training, validation = (stream.parts[0].astype(np.uint8).tobytes() for stream in (found.train, found.val))
+    assert b"def namedtuple(" in training + validation
+    windows = [validation[start : start + 128] for start in range(0, len(validation) - 128, 384)]
+    assert sum(window in training for window in windows) < len(windows) / 100
 
 
 @pytest.fixture
@@ -417,7 +509,7 @@ def test_named_corpora_on_the_hub(server, tmp_path):
         "sample/100BT/000_00000.parquet": parquet(DOCUMENTS[:70]),
         "sample/100BT/000_00001.parquet": parquet(DOCUMENTS[70:]),
         "file-000000000001.json.gz": gzip.compress(json_lines(field="content")),
-        "shard_00000.parquet": parquet(DOCUMENTS * 200),
+        "shard_00000.parquet": parquet([f"{i} {text}" for i in range(200) for text in DOCUMENTS]),
         "shard_00001.parquet": b"beyond the cap",
     }
     env = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | {
@@ -445,4 +537,4 @@ def test_tiny_shakespeare(server, tmp_path, monkeypatch):
         data.main(command)
     files["input.txt"] = b"0123456789" * 10
     data.main(command)
-    assert tokens(tmp_path) == [[*b"0123456789"] * 9, [*b"0123456789"]]
+    assert tokens(tmp_path) == [[*b"0123456789"] * 9, [*b"5678901234"]]

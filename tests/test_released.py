@@ -11,12 +11,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import stored_texts
 import torch
 from methods import OBJECTIVES, same, train
 
 import nanofuture as nf
 from nanofuture.train.plan import plan
 from nanofuture.train.scripts import objective_in
+from nanofuture.train.settings import corpus_of
 
 RELEASES = Path(__file__).parent / "released"
 LATEST = "9b526c8"
@@ -82,6 +84,19 @@ def test_a_stored_run_keeps_its_split_and_its_reading_of_tables(tmp_path):
     for step in (2, 3):
         nf.train(cls, out=out, resume=True, stop_at=step)
         assert json.loads((out / "config.json").read_text())["data"] == info["data"]
+
+
+def test_a_stored_run_keeps_its_tokens_whatever_has_changed_in_the_rules(tmp_path):
+    recorded = json.loads((Path(__file__).parent / "stored_texts.json").read_text())
+    with stored_texts.written(tmp_path):
+        found = {
+            f"{rules} {data} {val}": corpus_of(nf.Config(data=data, val_data=val, data_rules=rules)).fingerprint[
+                "digest"
+            ]
+            for rules in (1, 2)
+            for data, val in stored_texts.CASES
+        }
+    assert found == recorded
 
 
 @pytest.mark.parametrize("command", FLAGS)

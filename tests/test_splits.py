@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 from methods import refusal, train
-from test_data import expected, json_lines, parquet, quick, tokens
+from test_data import DOCUMENTS, expected, json_lines, parquet, quick, tokens
 
 import data
 import nanofuture as nf
@@ -44,9 +44,9 @@ def letters(found):
 @example(sizes=[2_000_000, *[10] * 200])
 def test_whatever_the_sizes_and_order_most_text_trains_and_some_validates(sizes):
     def documents():
-        return (tokenizer.pieces([chr(48 + i) * size]) for i, size in enumerate([*sizes, 100]))
+        return (tokenizer.pieces([chr(256 + i) * size]) for i, size in enumerate([*sizes, 100]))
 
-    pieces = list(splits.split_documents(documents))
+    pieces = list(splits.split_documents(documents, splits.HeldOut()))
     assert "".join(piece.text for piece in pieces) == "".join("".join(document) for document in documents())
     held, total = sum(len(piece.text) for piece in pieces if piece.split == "val"), sum(sizes) + 100
     assert min(total / 100, 10_000) <= held <= total / 4
@@ -68,6 +68,8 @@ def test_a_readme_and_a_book(book, tmp_path):
         "data/train-00000-of-00001.txt data/validation-00000-of-00001.txt data/test-00000-of-00001.txt",
         "train/test_notes.txt dev/1.txt test/train.txt",
         "training_data/train.txt training_data/valid.txt training_data/test.txt",
+        "train-0-of-4-2d5a1467fff1081b.txt validation-0-of-1-869c898b519ad725.txt test_hard.txt",
+        "training_data/train_big.txt training_data/dev_small.txt training_data/test_set.txt",
     ],
 )
 def test_a_folders_own_split_is_honoured(names, tmp_path, capsys):
@@ -85,7 +87,12 @@ def test_a_folders_own_split_is_honoured(names, tmp_path, capsys):
         ({"train.txt": b"t" * 90, "test.txt": b"x" * 90}, ["t", "t"]),
         ({"a.txt": b"a" * 90, "b.txt": b"b" * 90, "valid.txt": b"v" * 9}, ["ab", "v"]),
         ({"test.txt": b"x" * 90}, ["x", "x"]),
-        ({"model.py": b"m" * 90, "test.py": b"x" * 90, "train.py": b"t" * 90}, ["mtx", "t"]),
+        ({"model.py": b"m" * 90, "test.py": b"x" * 90, "train.py": b"t" * 90}, ["mtx", "x"]),
+        ({"a.txt": b"a" * 90, "Test of Loyalty.txt": b"x" * 90, "Train of Kings.txt": b"t" * 90}, ["atx", "t"]),
+        ({"a.txt": b"a" * 90, "test-of-loyalty.txt": b"x" * 90, "train-of-kings.txt": b"t" * 90}, ["atx", "x"]),
+        ({"Test of Loyalty.txt": b"x" * 90, "Train of Kings.txt": b"t" * 90}, ["tx", "tx"]),
+        ({"Train set.txt": b"t" * 90, "Dev set.txt": b"v" * 90, "Test set.txt": b"x" * 90}, ["t", "v"]),
+        ({"a.txt": b"a" * 900, "w.train": b"t" * 9, "w.dev": b"v" * 9, "w.test": b"x" * 9}, ["at", "v"]),
         ({"a.txt": b"a" * 90, "acid_test.txt": b"x" * 9, "night_train.txt": b"t" * 9}, ["at", "x"]),
     ],
 )
@@ -102,6 +109,56 @@ def test_files_named_one_by_one_keep_their_split_too(tmp_path):
     }
     write(tmp_path, files)
     assert letters(prepared(tmp_path / "out", *(tmp_path / name for name in files))) == ["mt", "v"]
+
+
+@pytest.mark.parametrize("pattern", ["*/*.jsonl", "*"])
+def test_files_named_one_by_one_keep_their_folders_split(pattern, tmp_path):
+    parts = {"train": "tt", "validation": "vv", "test": "xx"}
+    folder = write(tmp_path / "dev", {f"{name}/part-0.jsonl": json_lines([text] * 9) for name, text in parts.items()})
+    found = prepared(tmp_path / "out", *sorted(folder.glob(pattern)))
+    assert found == tokens(folder) and letters(found) == ["t", "v"]
+
+
+def documents_in(ids):
+    return "".join(map(chr, ids)).split(chr(256))[:-1]
+
+
+@pytest.mark.parametrize("way", ["--val", "names", "shards", "by document"])
+def test_a_document_that_validates_does_not_train(way, tmp_path, capsys):
+    texts = [f"document {i}" for i in range(100, 220)]
+    held, copies = (texts[1::50], 6) if way == "by document" else (texts[20:40], 60)
+    files = {
+        "train.jsonl": json_lines([*texts, *texts, *(text + "\n" for text in texts)]),
+        "val.jsonl": json_lines(held),
+    }
+    folder = write(tmp_path / "text", files)
+    source = folder if way == "names" else folder / "train.jsonl"
+    val = ["--val", folder / "val.jsonl"] if way in ("--val", "shards") else []
+    training, validation = prepared(tmp_path / "out", source, *val)
+    assert documents_in(validation) == held
+    assert [text.strip() for text in documents_in(training)] == [text for text in texts if text not in held] * 3
+    corpus = open_corpus(source, None, tmp_path / "out" if way == "shards" else val[1] if val else None)
+    assert corpus.fingerprint == open_corpus(tmp_path / "out").fingerprint
+    assert capsys.readouterr().err.count(f"repeat validation text: {copies}\n") == 2
+
+
+def test_a_second_copy_of_a_book_does_not_train_on_its_passages(tmp_path):
+    book = " ".join(map(str, range(60_000))).encode()  # several pieces long
+    folder = write(tmp_path / "text", {"a.txt": book, "a (copy).txt": book})
+    assert tokens(folder) == prepared(tmp_path / "out", folder) == tokens(folder / "a.txt")
+
+
+def test_our_own_runs_are_not_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(
+        write(tmp_path, {"a.jsonl": json_lines(DOCUMENTS[:-1]), "z/runs/diary.txt": DOCUMENTS[-1].encode()})
+    )
+    write(tmp_path, {"runs/bench/memory.png": b"\0\0\0"})
+    train(NTP, ".", "runs/first", stop_at=1)
+    train(NTP, ".", "elsewhere")
+    write(tmp_path, {"runs/reproduce/text.md": b"| a table |"})
+    nf.train(NTP, out="runs/first", resume=True)
+    (tmp_path / "runs/bench/memory.png").unlink()
+    assert tokens(".") == prepared(tmp_path / "out", ".") == expected()
 
 
 def test_validation_data_of_your_choice(tmp_path, text):
@@ -136,7 +193,7 @@ def test_validation_does_not_depend_on_max_tokens(shape, tmp_path, monkeypatch):
     files = {
         "records": {"a.jsonl": json_lines()},
         "one file": {"a.txt": book},
-        "two files": {"a.txt": book, "b.txt": book},
+        "two files": {"a.txt": book, "b.txt": book[::-1]},
     }
     folder = write(tmp_path / "text", files[shape])
     training, validation = prepared(tmp_path / "all", folder)
@@ -160,7 +217,8 @@ def test_eval_scores_all_of_new_data_and_only_the_held_out_part_of_the_runs_own(
     (tmp_path / "mixed/old.txt").symlink_to(tmp_path / "text/book.txt")
     model = train(NTP, tmp_path / "text", tmp_path / "run")
     train(NTP, tmp_path / "new.txt", tmp_path / "tuned", init_from=tmp_path / "run")
-    prepared(tmp_path / "shards", tmp_path / "new.txt")
+    write(tmp_path, {"parts/train.txt": new[:700], "parts/val.txt": new[700:]})
+    prepared(tmp_path / "shards", tmp_path / "parts")
 
     def scores(name, *more, run="run"):
         capsys.readouterr()

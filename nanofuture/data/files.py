@@ -1,21 +1,16 @@
 """Which files a source holds, and which of them are for training and for validation."""
 
 import errno
+import json
 import os
-import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from nanofuture.base.errors import UserError, notice
+from nanofuture.data.names import Names, Splits, by_name, plainly_held_out
 
 HIDDEN = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
-WORDS = {  # as the Hugging Face Hub spells them
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "val"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-}
-CODE = (".py", ".ipynb", ".sh", ".c", ".h", ".cpp", ".go", ".rs", ".java", ".js", ".ts", ".yaml", ".yml")
 
 
 class Roles(NamedTuple):
@@ -34,8 +29,24 @@ def identity(path: Path) -> Hashable:
     return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
 
 
+def is_output(folder: Path) -> bool:
+    """Whether it is one of our runs, or a runs/ in which we keep runs, tables and figures."""
+    if folder.name == "runs" and (
+        any(folder.rglob("*.png")) or any(map(_describes_a_run, folder.rglob("config.json")))
+    ):
+        return True
+    return _describes_a_run(folder / "config.json")
+
+
+def _describes_a_run(path: Path) -> bool:
+    try:
+        return json.loads(path.read_bytes()).keys() >= {"format", "objective", "script", "flags"}
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
 def find_files(path: Path, but: Path | None = None) -> list[Path]:
-    """A file, or each file below a folder once, but for the hidden ones, in the same order on every system."""
+    """A file, or each file below a folder once, in the same order on every system. Not hidden ones, nor our runs."""
     if not path.exists():
         raise UserError(f"{path} does not exist")
     seen = {identity(folder) for folder in [*path.resolve().parents, but] if folder and folder.exists()}
@@ -52,7 +63,7 @@ def find_files(path: Path, but: Path | None = None) -> list[Path]:
             if here.is_symlink():
                 raise UserError(f"{here} links to {os.readlink(here)}, which is missing; mend or delete it") from error
             raise
-        if key in seen:
+        if key in seen or (here != path and here.is_dir() and is_output(here)):
             continue
         seen.add(key)
         if here.is_dir():
@@ -66,24 +77,32 @@ def find_files(path: Path, but: Path | None = None) -> list[Path]:
     return sorted(found, key=lambda file: file.parts)
 
 
-def assign(sources: Sequence[Path], val_sources: Sequence[Path] = (), but: Path | None = None) -> Roles:
+def assign(
+    sources: Sequence[Path],
+    val_sources: Sequence[Path] = (),
+    but: Path | None = None,
+    by_name: Callable[[Names], Splits] = by_name,
+) -> Roles:
     """Follows `val_sources` if there are any, and else the files' own names. No file has two roles."""
     chosen = []
     for source in val_sources:
         files = find_files(source, but)
-        named = _by_name({file: file.relative_to(source).parts for file in files})
+        named = by_name({file: file.relative_to(source).parts for file in files})
         chosen += [file for file in named if named[file] == "val"] or files
         if not files:
             raise UserError(f"{source} holds no file to validate on")
 
-    splits: dict[Path, str | None] = {}
-    loose: dict[Path, tuple[str, ...]] = {}  # of sources with no split inside them, as in: data.py train.txt valid.txt
+    splits: Splits = {}
+    loose: Names = {}  # of sources with no split inside them, as in: data.py train/*.txt valid/*.txt
     for source in sources:
         files = find_files(source, but)
-        named = _by_name({file: file.relative_to(source).parts for file in files})
+        named = by_name({file: file.relative_to(source).parts for file in files})
         splits |= named or dict.fromkeys(files, "train")
-        loose |= {} if named else dict.fromkeys(files, (source.name,))
-    splits |= {file: split for file, split in _by_name(loose).items() if split}
+        loose |= {} if named else dict.fromkeys(files, Path(os.path.abspath(source)).parts)
+    shared = len(os.path.commonprefix([parts[:-1] for parts in loose.values()]))
+    named = by_name({file: parts[shared:] for file, parts in loose.items()})
+    named = named or plainly_held_out({file: parts[-1:] for file, parts in loose.items()})
+    splits |= {file: split for file, split in named.items() if split}  # the others were asked for, so they train
 
     roles, seen = Roles([], [], []), set()
     for file, split in [*((file, "chosen") for file in chosen), *splits.items()]:
@@ -106,30 +125,3 @@ def report(roles: Roles) -> None:
 def listed(paths: Iterable[Path | str]) -> str:
     names = [str(path) for path in paths]
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
-
-
-def _by_name(names: dict[Path, tuple[str, ...]]) -> dict[Path, str | None]:
-    """Each file's split, from the parts of its path, or None if it has none. Empty, if the names mean no split."""
-    for outermost in (0, -1):
-        found: dict[Path, str | None] = {}
-        for file, parts in names.items():
-            said = [] if file.suffix.lower() in CODE else [split for split in map(_split_in, parts) if split]
-            found[file] = said[outermost] if said else None
-        if "train" in found.values() and {"val", "test"} & set(found.values()):
-            named_bytes = sum(file.stat().st_size for file in found if found[file])
-            if 3 * named_bytes >= sum(file.stat().st_size for file in found):  # and not two stray titles in a library
-                return found
-    # With no file named for training, only an unmistakable name is held out: valid.txt beside some books.
-    found = dict.fromkeys(names, "train")
-    for file, parts in names.items():
-        stem = parts[0].lower().partition(".")[0] if parts and parts[0] == file.name else ""
-        if stem in ("validation", "valid", "val", "test") and file.suffix.lower() not in CODE:
-            found[file] = WORDS[stem]
-    return found if "train" in found.values() and len(set(found.values())) > 1 else {}
-
-
-def _split_in(name: str) -> str | None:
-    """wiki.valid.tokens and validation-00000-of-00001.parquet give "val". "The Last Train.txt" gives None."""
-    words = (word.partition(" ")[0] for word in re.split(r"[-._\d]", name.lower()))
-    splits = {WORDS[word] for word in words if word in WORDS}
-    return splits.pop() if len(splits) == 1 else None

@@ -30,18 +30,18 @@ def from_the_web(url: str, file: Path) -> Iterator[Document]:
     return read_documents([file])
 
 
-def from_the_hub(repo: str, pattern: str, field: str) -> list[Reader]:
+def from_the_hub(repo: str, pattern: str, field: str) -> dict[str, Reader]:
     need("data", "huggingface_hub")
     import huggingface_hub as hub
 
     def read(file: str) -> Iterator[Document]:
         with _downloading(repo):
             path = Path(hub.hf_hub_download(repo, file, repo_type="dataset"))
-        return read_documents([path], field)
+        return read_documents([path], [field])
 
     with _downloading(repo):
         files = sorted(fnmatch.filter(hub.list_repo_files(repo, repo_type="dataset"), pattern))
-    return [partial(read, file) for file in files]
+    return {f"{repo}/{file}": partial(read, file) for file in files}
 
 
 def head_length(readers: list[Reader]) -> int:
@@ -77,5 +77,8 @@ def _size(n: float) -> str:
 def _downloading(what: str) -> Iterator[None]:
     try:
         yield
+    except MemoryError:
+        raise
     except Exception as error:  # each HTTP library has exceptions of its own
-        raise UserError(f"cannot download {what} ({error}); fetch its files and pass them instead") from error
+        way_out = "run the same command again to go on, or fetch its files and pass them instead"
+        raise UserError(f"cannot download {what} ({error}); {way_out}") from error

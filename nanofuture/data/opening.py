@@ -1,25 +1,38 @@
 """From what --data and --val-data name to a Corpus."""
 
 import itertools
-import sysconfig
-import tokenize
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from nanofuture.base.errors import UserError
 from nanofuture.config import Config
+from nanofuture.data import stdlib
 from nanofuture.data.corpus import Corpus, Stream, TaskCorpus
-from nanofuture.data.files import assign, find_files, report
+from nanofuture.data.files import Roles, assign, find_files, report
 from nanofuture.data.shards import open_shards
 from nanofuture.data.sources import Document, check_encoding, check_fields, read_documents
-from nanofuture.data.splits import Piece, by_document, split_documents, whole
+from nanofuture.data.splits import MAX_VAL, HeldOut, Piece, as_given, split_documents, whole
 from nanofuture.data.tasks import find_task
-from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.data.tokenizer import Tokenizer, pieces
 
 MAX_TEXT = 2**29  # bytes of text that --data reads whole
+
+
+class Rules(NamedTuple):
+    """How text is read and split. A stored run brings the rules that it was started under."""
+
+    assign: Callable[[list[Path], list[Path]], Roles] = assign
+    read: Callable[..., Iterator[Document]] = read_documents
+    split: Callable[[Callable[[], Iterator[Document]], HeldOut], Iterable[Piece]] = split_documents
+    as_given: Callable[[Iterable[Document], Iterable[Document], HeldOut], Iterable[Piece]] = as_given
+    stdlib_val: Callable[[list[str]], Iterable[int]] = stdlib.held_out
+
+
+RULES = Rules()
 
 
 def open_corpus(
@@ -27,31 +40,46 @@ def open_corpus(
     tokenizer_name: str | None = None,
     val_data: str | Path | None = None,
     encoding: str = "utf-8",
-    split_text: Callable[[Path, str], Iterable[Piece]] | None = None,
+    rules: Rules = RULES,
 ) -> Corpus:
-    """`split_text(path, encoding)` replaces the rules by which text is read and split."""
-    data, held = str(data), [Path(val_data)] if val_data else []
-    if held and (find_task(data) or find_task(str(val_data))):
+    data, val_data = str(data), str(val_data or "")
+    if val_data and (find_task(data) or find_task(val_data)):
         raise UserError("a task brings its own validation, and validates nothing else; leave --val-data out")
     corpus = _prepared(data, tokenizer_name)
     if isinstance(corpus, TaskCorpus):
         return corpus
     tokenizer = corpus.tokenizer if corpus else Tokenizer(tokenizer_name or "bytes")
-    prepared_val = _prepared(str(val_data), tokenizer.name) if held else None
-    if prepared_val:
-        held = []
+    val_shards = _prepared(val_data, tokenizer.name) if val_data else None
+    val_paths = [Path(val_data)] if val_data not in ("", "stdlib") and not val_shards else []
 
-    if corpus and held:
-        val = whole(_checked_documents(assign([], held).val, encoding), "val")
-        corpus = Corpus(corpus.train, _in_memory(val, tokenizer, held[0]).val)
-    elif not corpus and split_text and not val_data:
-        corpus = _in_memory(split_text(_text_path(data), encoding), tokenizer, data)
-    elif not corpus:
-        corpus = _in_memory(_text(data, held, encoding, has_val=bool(val_data)), tokenizer, data)
-    if prepared_val:
-        corpus = Corpus(corpus.train, prepared_val.val)
+    is_files = not corpus and data != "stdlib"
+    roles = rules.assign([_text_path(data)] if is_files else [], val_paths)
+    if val_data and not val_paths:  # the folder's own validation files give way
+        roles = roles._replace(val=[], unused=roles.val + roles.unused)
+    if is_files:
+        report(roles)
+    train, val = (_checked_documents(files, encoding, rules) for files in (roles.train, roles.val))
+    if data == "stdlib":
+        train, own_val = _stdlib(rules)
+        val = val if val_data else own_val
+    if val_data == "stdlib":
+        val = _stdlib(rules)[1]
+
+    held = HeldOut()
+    if val_shards and not corpus:
+        for piece in _decoded(val_shards.val):
+            held.add(piece)
+    if is_files and not val_data and not roles.val:
+        text_pieces = rules.split(partial(rules.read, roles.train, encoding=encoding), held)
+    else:
+        text_pieces = rules.as_given(train, val, held)
+    text = _in_memory(text_pieces, tokenizer, val_data if corpus else data)
+    held.report()
+
+    corpus = Corpus((corpus or text).train, (val_shards or (text if val_data else corpus or text)).val)
     if min(len(corpus.train), len(corpus.val)) < 2:
         sizes = f"training has {len(corpus.train)} tokens, validation {len(corpus.val)}"
+        sizes += ", once what repeats validation text is left out" if held.copies else ""
         raise UserError(f"{val_data if val_data and len(corpus.val) < 2 else data} is too short: {sizes}")
     return corpus
 
@@ -61,8 +89,10 @@ def open_whole(data: str, tokenizer_name: str | None, encoding: str = "utf-8") -
     corpus = _prepared(data, tokenizer_name)
     if isinstance(corpus, TaskCorpus):
         return corpus
+    if data == "stdlib":
+        corpus = open_corpus(data, tokenizer_name)
     if not corpus:
-        documents = _checked_documents(find_files(_text_path(data)), encoding)
+        documents = _checked_documents(find_files(_text_path(data)), encoding, RULES)
         corpus = _in_memory(whole(documents, "val"), Tokenizer(tokenizer_name or "bytes"), data)
     everything = Stream([*corpus.train.parts, *corpus.val.parts], corpus.tokenizer)
     Config.require(len(everything) >= 2, f"{data} is too short to score: it has {len(everything)} tokens")
@@ -70,13 +100,11 @@ def open_whole(data: str, tokenizer_name: str | None, encoding: str = "utf-8") -
 
 
 def _prepared(data: str, tokenizer_name: str | None) -> Corpus | None:
-    """A task, the built-in corpus, or shards: whatever has its split already."""
+    """A task or shards: whatever is tokens already."""
     if task := find_task(data):
         Config.require(tokenizer_name in (None, "bytes"), f"{data} is spelled in bytes, not in {tokenizer_name}")
         return TaskCorpus(task)
-    if data == "stdlib":
-        return _in_memory(by_document(stdlib(), capped=False), Tokenizer(tokenizer_name or "bytes"), data)
-    if not Path(data).is_dir() or not (shards := open_shards(Path(data))):
+    if data == "stdlib" or not Path(data).is_dir() or not (shards := open_shards(Path(data))):
         return None
     tokenizer = Tokenizer(shards[2] or tokenizer_name or "gpt2")
     if tokenizer_name not in (None, tokenizer.name):
@@ -86,28 +114,20 @@ def _prepared(data: str, tokenizer_name: str | None) -> Corpus | None:
     return Corpus(Stream(shards[0], tokenizer), Stream(shards[1], tokenizer))
 
 
-def stdlib() -> Iterator[Document]:
-    """The running Python's own library, less its tests and generated tables."""
-    root = Path(sysconfig.get_path("stdlib"))
-    skipped = ("site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data")
-    for top in sorted(root.iterdir()):
-        if top.name in skipped or top.name.startswith(("config-", "_sysconfigdata")):
-            continue
-        for path in sorted(top.rglob("*.py")) if top.is_dir() else [top]:
-            if path.suffix == ".py" and path.parent.name not in skipped and "tests" not in path.relative_to(root).parts:
-                with tokenize.open(path) as file:
-                    yield [file.read()]
+def _stdlib(rules: Rules) -> tuple[Iterator[Document], Iterator[Document]]:
+    texts = stdlib.modules()
+    val = sorted(rules.stdlib_val(texts))
+    return ([text] for i, text in enumerate(texts) if i not in val), ([texts[i]] for i in val)
 
 
-def _text(data: str, held: list[Path], encoding: str, has_val: bool) -> Iterator[Piece]:
-    roles = assign([_text_path(data)], held)
-    if has_val and not held:  # shards validate instead
-        roles = roles._replace(val=[], unused=roles.val + roles.unused)
-    report(roles)
-    train, val = (_checked_documents(files, encoding) for files in (roles.train, roles.val))
-    if has_val or roles.val:
-        return itertools.chain(whole(train, "train"), whole(val, "val"))
-    return split_documents(partial(read_documents, roles.train, encoding=encoding))
+def _decoded(stream: Stream) -> Iterator[str]:
+    """The pieces of text that its documents were made from, as far as data.py ever cuts validation."""
+    tokenizer = stream.tokenizer
+    ids = stream.read(0, MAX_VAL) if len(stream) else np.zeros(0, int)
+    ends = np.flatnonzero(ids == tokenizer.eot)
+    for start, end in itertools.pairwise([-1, *ends, len(ids)]):
+        document = ids[start + 1 : end].tolist()
+        yield from pieces([b"".join(tokenizer.vocabulary.get(i, b"") for i in document).decode(errors="replace")])
 
 
 def _text_path(data: str) -> Path:
@@ -119,16 +139,13 @@ def _text_path(data: str) -> Path:
     return path
 
 
-def _checked_documents(files: list[Path], encoding: str) -> Iterator[Document]:
-    check_encoding(encoding)
-    check_fields(within_limit(files, "the text"), None, encoding)
-    return read_documents(files, encoding=encoding)
-
-
-def within_limit(files: list[Path], name: str) -> list[Path]:
+def _checked_documents(files: list[Path], encoding: str, rules: Rules) -> Iterator[Document]:
     if sum(file.stat().st_size for file in files) > MAX_TEXT:
-        raise _too_much(files[0] if len(files) == 1 else name)
-    return files
+        raise _too_much(files[0] if len(files) == 1 else "the text")
+    if files:
+        check_encoding(encoding)
+    check_fields(files, [], encoding)
+    return rules.read(files, encoding=encoding)
 
 
 def _too_much(name: str | Path) -> UserError:

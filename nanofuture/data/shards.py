@@ -2,49 +2,84 @@
 
 import json
 import os
-from dataclasses import dataclass
+import re
+import zlib
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from nanofuture.base.errors import UserError
+from nanofuture.base.files import write_atomically
 
 FORMAT = 1
-UNFINISHED = "UNFINISHED"  # the first file that data.py writes and the last that it removes
+UNFINISHED = "UNFINISHED"  # data.py's record of its progress: the first file that it writes, the last it removes
 SHARD_TOKENS = 10**8
+NPY_HEADER = 128  # bytes, for an array of one dimension
 LLMC_GPT2, LLMC_LLAMA3, LLMC_HEADER = 20240520, 20240801, 1024  # the header is 256 int32: magic, version, tokens
 
 
-@dataclass(frozen=True)
 class Shard:
-    """Mapped for each read and not kept open, so neither memory nor open files grow with the corpus."""
+    """Opened for each read and not kept open, so neither memory nor open files grow with the corpus."""
 
-    path: Path
-    dtype: np.dtype
-    offset: int
-    length: int
-
-    def __post_init__(self) -> None:
-        found, expected = self.path.stat().st_size, self.offset + self.length * self.dtype.itemsize
+    def __init__(self, path: Path, dtype: np.dtype, offset: int, length: int) -> None:
+        self.path, self.dtype, self.offset, self.length = path, dtype, offset, length
+        with path.open("rb") as file:
+            self.version = _version(file)
+        found, expected = self.version[0], offset + length * dtype.itemsize
         if found != expected:
-            raise UserError(f"{self.path} is truncated or damaged: {found:,} bytes, not {expected:,}; copy it again")
+            raise UserError(f"{path} is truncated or damaged: {found:,} bytes, not {expected:,}; copy it again")
 
     def __len__(self) -> int:
         return self.length
 
     def __getitem__(self, span: slice) -> np.ndarray:
-        return np.array(np.memmap(self.path, self.dtype, "r", self.offset, (self.length,))[span])
+        start, stop, _ = span.indices(self.length)
+        way_out = "since it was opened; put the same shards back, and resume or run the command again"
+        try:
+            with self.path.open("rb") as file:  # not mapped: a mapped file that shrinks kills the process
+                file.seek(self.offset + start * self.dtype.itemsize)
+                tokens = file.read((stop - start) * self.dtype.itemsize)
+                version = _version(file)  # after the read, so that it covers a change during it
+        except OSError as error:
+            raise UserError(f"{self.path} has become unreadable ({error.strerror}) {way_out}") from error
+        if version != self.version:
+            raise UserError(f"{self.path} has changed {way_out}")
+        return np.frombuffer(tokens, self.dtype)
+
+
+def _version(file: BinaryIO) -> tuple[int, int, int]:
+    """Size, time and a checksum of the start, for a copy can keep its time. Inodes vary on some network drives."""
+    file.seek(0)
+    start, status = file.read(4096), os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns, zlib.crc32(start)
 
 
 class ShardWriter:
-    """Appends one split's tokens to numbered .npy files."""
+    """Appends one split's tokens to numbered .npy files. Starts anew, or from what `state` gave earlier."""
 
-    def __init__(self, folder: Path, split: str, dtype: np.dtype) -> None:
+    def __init__(self, folder: Path, split: str, dtype: np.dtype, state: dict[str, Any] | None = None) -> None:
         self.folder, self.split, self.dtype = folder, split, dtype
-        self.shards: dict[str, int] = {}
-        self.tokens = self.bytes = 0
+        self.shards: dict[str, int] = dict(state["shards"]) if state else {}
+        self.tokens, self.bytes = sum(self.shards.values()), state["bytes"] if state else 0
         self.file: BinaryIO | None = None
+        for name, length in self.shards.items():
+            path, size = folder / name, NPY_HEADER + length * dtype.itemsize
+            if not path.exists() or path.stat().st_size < size:
+                raise UserError(f"{path} is missing or truncated, so the preparation cannot go on; delete {folder}")
+            if length < SHARD_TOKENS:  # only the last can be
+                self.name, self.file = name, path.open("r+b")
+                self.file.truncate(self.file.seek(size))
+        for path in folder.glob(f"{split}-*.npy"):
+            if path.name not in self.shards:
+                path.unlink()
+
+    def state(self) -> dict[str, Any]:
+        """What has been written, once it is safely on the disk."""
+        if self.file is not None:
+            self.file.flush()
+            os.fsync(self.file.fileno())
+        return {"tokens": self.tokens, "bytes": self.bytes, "shards": dict(self.shards)}
 
     def write(self, tokens: np.ndarray) -> None:
         while len(tokens):
@@ -74,22 +109,31 @@ class ShardWriter:
         np.lib.format.write_array_header_1_0(file, header)
 
 
+def write_meta(folder: Path, tokenizer: str, writers: list[ShardWriter], **sources: list[str]) -> None:
+    meta = {"format": FORMAT, "tokenizer": tokenizer, "dtype": writers[0].dtype.name, **sources}
+    meta |= {writer.split: writer.state() for writer in writers}
+    write_atomically(folder / "meta.json", lambda file: file.write(json.dumps(meta, indent=2).encode()))
+
+
 def open_shards(folder: Path) -> tuple[list[Shard], list[Shard], str | None] | None:
     """The training and validation shards and, if recorded, their tokenizer. None if the folder holds no shards."""
     if (folder / UNFINISHED).exists():
-        raise UserError(f"the preparation of {folder} did not finish; run data.py again")
+        raise UserError(f"the preparation of {folder} did not finish; run the same data.py command to go on")
     if (folder / "meta.pkl").exists():  # never unpickled: that would run whatever it holds
         raise UserError(
             f"{folder} is a character-level nanoGPT folder; pass its text instead: --data {folder}/input.txt"
         )
     files = sorted(f for f in folder.iterdir() if f.suffix in (".npy", ".bin") and not f.name.startswith("."))
-    if not files:
-        return None
-    if (folder / "meta.json").exists() or any(f.match("*-[0-9][0-9][0-9][0-9][0-9].npy") for f in files):
+    if any(re.fullmatch(r"(train|val)-\d{5,}\.npy", f.name) for f in files):
         return _ours(folder)
     train, val = ([f for f in files if split in f.stem.split("_")] for split in ("train", "val"))
+    if not train and not val:
+        return None
     if not train or not val:
-        raise UserError(f"{folder} needs shards of both splits, named like train.bin and val.bin, or x_val_000.npy")
+        raise UserError(
+            f"{(train + val)[0]} is named like a shard, but {folder} needs shards of both splits, such as train.bin "
+            "and val.bin; add the other, or move this one out if the folder is meant as text"
+        )
     return [*map(_open, train)], [*map(_open, val)], None
 
 

@@ -1,27 +1,28 @@
 """Documents from users' files: plain text, JSON, tables and Parquet. All but a JSON array are streamed."""
 
 import bz2
-import csv
+import codecs
 import gzip
 import io
 import itertools
 import json
 import lzma
+import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from nanofuture.base.errors import UserError, need, notice
 from nanofuture.data.files import listed
-from nanofuture.data.tokenizer import PIECE, pieces
+from nanofuture.data.tables import Check, Header, check_row, find_header, read_table
+from nanofuture.data.tokenizer import END_OF_TEXT, PIECE, pieces
 
 MAX_RECORD = 2**27  # characters in what is read whole: a JSON line or array, or a cell of a table
-TITLE_LINES = 10  # a table's header may have a title above it
 JSON = (".jsonl", ".ndjson", ".jl", ".json")
 TABLES = {".csv": ",;\t", ".tsv": "\t,;"}  # the delimiters that a spreadsheet may have used
 BOM = "\ufeff"
+MARKER_LINE = re.compile(rf"(?<=\n)[ \t]*{re.escape(END_OF_TEXT)}[ \t]*(?:\n|\Z)")
 Document = Iterable[str]  # its text, in pieces
 
 
@@ -42,34 +43,43 @@ def kind(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
-def read_documents(files: Iterable[Path], field: str = "text", encoding: str = "utf-8") -> Iterator[Document]:
-    """A text file is one document; the other kinds hold one in each record."""
+def read_documents(
+    files: Iterable[Path], fields: Sequence[str] = ("text",), encoding: str = "utf-8", check_row: Check = check_row
+) -> Iterator[Document]:
+    """A text file is one document, unless marker lines divide it. The other kinds hold one in each record."""
     for path in files:
         if kind(path) in JSON:
-            yield from _json(path, field, encoding)
+            yield from _json(path, fields, encoding)
         elif kind(path) == ".parquet":
-            yield from _parquet(path, field)
-        elif kind(path) in TABLES and (header := _header(path, field, encoding)):
-            yield from _table(path, *header, encoding)
+            yield from _parquet(path, fields)
+        elif kind(path) in TABLES and (header := _header(path, fields, encoding)):
+            yield from map(_joined, read_table(path, _lines(path, encoding), header, MAX_RECORD, check_row))
         else:
-            yield read_text(path, encoding)
+            yield from _between_markers(read_text(path, encoding))
 
 
-def check_fields(files: Iterable[Path], field: str | None, encoding: str) -> None:
-    """Say which files will be plain text where their user may expect records. `field` is None if it was not typed."""
+def has_records(path: Path, fields: Sequence[str], encoding: str) -> bool:
+    return kind(path) in (*JSON, ".parquet") or (kind(path) in TABLES and bool(_header(path, fields, encoding)))
+
+
+def check_fields(files: Iterable[Path], fields: Sequence[str], encoding: str) -> None:
+    """Say which files will be plain text where their user may expect records. `fields` are those that were typed."""
     tables, plain = [], []
     for path in files:
-        if kind(path) in TABLES and not _header(path, field or "text", encoding):
-            if field:
+        if has_records(path, fields or ["text"], encoding):
+            continue
+        if kind(path) in TABLES:
+            if fields:
                 first = next(_lines(path, encoding), "").strip()
+                field = next((field for field in fields if not _header(path, [field], encoding)), fields[-1])
                 raise UserError(f"{path} has no column {field!r}; its first line is {first!r:.80}")
             tables.append(path)
-        elif kind(path) not in (*JSON, *TABLES, ".parquet") and (field or kind(Path(path.stem)) in (*JSON, *TABLES)):
+        elif fields or kind(Path(path.stem)) in (*JSON, *TABLES):
             plain.append(path)
     if tables:
         notice(f"{listed(tables)}: no column is named 'text', so all is read as plain text; see data.py --field")
     if plain:
-        unused = "--field was not used for " if field else "no records are looked for in "
+        unused = "--field was not used for " if fields else "no records are looked for in "
         notice(f"{unused}{listed(plain)}: a {kind(plain[0]) or 'file with no ending'} is read as plain text")
 
 
@@ -80,40 +90,86 @@ def check_encoding(encoding: str) -> None:
         raise UserError(f"--encoding {encoding} is no text encoding; try utf-8, cp1252 or utf-16") from error
 
 
+def _opened(path: Path) -> IO[bytes]:
+    return COMPRESSED[path.suffix.lower()][1](path) if path.suffix.lower() in COMPRESSED else path.open("rb")
+
+
 def _read(path: Path, encoding: str, take: Callable[[IO[str]], str]) -> Iterator[str]:
     """What `take` gives, until the file ends. A byte that cannot be decoded is kept, so that its line can be named."""
-    name, opener = COMPRESSED.get(path.suffix.lower(), ("", lambda path: path.open("rb")))
-    with io.TextIOWrapper(opener(path), encoding, errors="surrogateescape") as file:
+    with io.TextIOWrapper(_opened(path), encoding, errors="surrogateescape") as file:
         try:
             while block := take(file):
                 if "\0" in block:  # UTF-16 and many binary files are valid UTF-8 too
-                    raise _not_text(f"{path} holds NUL bytes, so it", encoding, like="utf-16")
+                    raise _not_text(path, f"{path} holds NUL bytes, so it", encoding)
                 yield block
         except UnicodeError as error:
-            raise _not_text(str(path), encoding) from error
+            raise _not_text(path, str(path), encoding) from error
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            if not name:
+            if path.suffix.lower() not in COMPRESSED:
                 raise
+            if "too much memory for decoding" in str(error):  # zstd's words for a window above 128 MiB
+                raise UserError(
+                    f"{path} was compressed with a long window, which pyarrow cannot read; "
+                    "unpack it first with: zstd -d --long=31"
+                ) from error
+            name = COMPRESSED[path.suffix.lower()][0]
             raise UserError(f"{path} is not a whole {name} file ({error}); fetch it again") from error
 
 
-def _not_text(where: str, encoding: str, like: str = "cp1252") -> UserError:
+def _not_text(path: Path, where: str, encoding: str) -> UserError:
+    """Only the advice is guessed from the file's first bytes; the reading never is."""
+    with _opened(path) as file:
+        start = file.read(4096)
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        like = "utf-32"
+    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        like = "utf-16"
+    elif b"\0\0\0" in start or kind(path) in (".npy", ".bin"):
+        return UserError(f"{path} is a binary file, not text; move it out of the data")
+    elif b"\0" in start:
+        like = "utf-16-le" if start[1::2].count(0) >= start[::2].count(0) else "utf-16-be"
+    else:
+        like = "cp1252" if codecs.lookup(encoding).name.startswith("utf-8") else "utf-8"
+    if codecs.lookup(like) == codecs.lookup(encoding):
+        return UserError(f"{where} is not {encoding.upper()} text throughout; mend it, or leave it out")
     return UserError(
         f"{where} is not {encoding.upper()} text; name its encoding, as in --encoding {like}, or leave it out"
     )
 
 
-def _checked(text: str, where: str, encoding: str) -> str:
+def _checked(text: str, path: Path, encoding: str, line: int | None = None) -> str:
     try:
-        text.encode()  # fails on the bytes that `_read` kept, and on half a surrogate pair, which JSON can escape
+        text.encode()  # fails on the bytes that `_read` kept
     except UnicodeError as error:
-        raise _not_text(where, encoding) from error
+        raise _not_text(path, f"{path}, line {line}" if line else str(path), encoding) from error
     return text
 
 
-def read_text(path: Path, encoding: str = "utf-8") -> Document:
-    blocks = enumerate(_read(path, encoding, lambda file: file.read(PIECE)))
-    return pieces(_checked(block if i else block.removeprefix(BOM), str(path), encoding) for i, block in blocks)
+def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+    """In blocks that end with a line, unless that line is very long."""
+    for i, block in enumerate(_read(path, encoding, lambda file: file.read(PIECE) + file.readline(PIECE))):
+        yield _checked(block if i else block.removeprefix(BOM), path, encoding)
+
+
+def _between_markers(blocks: Iterable[str]) -> Iterator[Document]:
+    """A line that holds only <|endoftext|> ends a document, as in TinyStories."""
+
+    def numbered() -> Iterator[tuple[int, str]]:
+        number, before = 0, "\n"
+        for block in filter(None, blocks):
+            first, *others = MARKER_LINE.split(before + block) if END_OF_TEXT in block else [before + block]
+            yield from enumerate([first[1:], *others], number)
+            number, before = number + len(others), block[-1]
+
+    for _, parts in itertools.groupby(numbered(), key=lambda part: part[0]):
+        document = pieces(text for _, text in parts)
+        start = list(itertools.islice(document, 2))
+        if len(start) == 2 or "".join(start).strip():  # not the blank lines around a marker
+            yield itertools.chain(start, document)
+
+
+def _joined(texts: Iterable[str]) -> Document:
+    return pieces(["\n".join(filter(None, texts))])
 
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
@@ -123,10 +179,10 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
                 f"{path}, line {number} is over {MAX_RECORD >> 20} MiB, the limit for one record or JSON array; "
                 "split it into JSON Lines"
             )
-        yield _checked(line.removeprefix(BOM), f"{path}, line {number}", encoding)
+        yield _checked(line.removeprefix(BOM), path, encoding, number)
 
 
-def _json(path: Path, field: str, encoding: str) -> Iterator[Document]:
+def _json(path: Path, fields: Sequence[str], encoding: str) -> Iterator[Document]:
     """JSON Lines, or one value, such as an array, that may be spread over many lines."""
     lines, first = _lines(path, encoding), True
     for number, line in enumerate(lines, 1):
@@ -143,9 +199,9 @@ def _json(path: Path, field: str, encoding: str) -> Iterator[Document]:
             value = _whole_json(path, itertools.chain(["\n" * (number - 1), line], lines), f"{where} is not JSON")
         if first and isinstance(value, list) and not _is_chat(value):
             for item, record in enumerate(value, 1):
-                yield _document(record, field, f"{path}, item {item}")
+                yield _document(record, fields, f"{path}, item {item}")
         else:
-            yield _document(value, field, where)
+            yield _document(value, fields, where)
         first = False
 
 
@@ -164,64 +220,42 @@ def _whole_json(path: Path, lines: Iterable[str], fault: str) -> Any:
         raise UserError(f"{fault} by itself, nor is {path} as a whole ({error})") from error
 
 
-def _header(path: Path, field: str, encoding: str) -> tuple[str, int, int] | None:
-    """A table's delimiter, the number of its header's line, and the field's column. None if it has no such column."""
-    for number, line in enumerate(itertools.islice(_lines(path, encoding), TITLE_LINES), 1):
-        rows = {}
-        for delimiter in TABLES[kind(path)]:
-            with suppress(csv.Error):  # an endless cell is no header
-                rows[delimiter] = [name.strip() for name in next(csv.reader([line], delimiter=delimiter), [])]
-        for delimiter, names in rows.items():
-            for spelling in (names, [name.lower() for name in names]):
-                if field in spelling:
-                    return delimiter, number, spelling.index(field)
-        if any(len([name for name in names if name.strip(",;")]) > 1 for names in rows.values()):
-            break  # a title has one cell, so this was the header
-    return None
+def _header(path: Path, fields: Sequence[str], encoding: str) -> Header | None:
+    return find_header(_lines(path, encoding), TABLES[kind(path)], fields)
 
 
-def _table(path: Path, delimiter: str, header: int, column: int, encoding: str) -> Iterator[Document]:
-    csv.field_size_limit(MAX_RECORD)
-    lines = itertools.islice(_lines(path, encoding), header - 1, None)
-    names = next(lines)
-    spaced = names.count(delimiter) == names.count(delimiter + " ") > 0  # typed as: id, text
-    rows = csv.reader(itertools.chain([names], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    line = header
-    advice = "put text that holds a delimiter, quote or line break in double quotes, with each of its quotes doubled"
-    try:
-        width = len(next(rows))
-        line = header + rows.line_num
-        for row in rows:
-            if any(cell.strip() for cell in row):
-                if len(row) <= column or any(row[width:]):
-                    raise UserError(f"{path}, line {line} has {len(row)} cells, but the header has {width}; {advice}")
-                yield pieces([row[column]])
-            line = header + rows.line_num
-    except csv.Error as error:
-        raise UserError(f"{path}, line {line} is no row of a table ({error}); {advice}") from error
-
-
-def _parquet(path: Path, field: str) -> Iterator[Document]:
+def _parquet(path: Path, fields: Sequence[str]) -> Iterator[Document]:
     need("data", "pyarrow")
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            if field not in (names := file.schema_arrow.names):
+            names = file.schema_arrow.names
+            if missing := [field for field in fields if field not in names]:
                 for batch in itertools.islice(file.iter_batches(batch_size=1), 1):
                     _refuse_chat(batch.to_pylist()[0].values(), str(path))
-                raise UserError(f"{path} has no column {field!r}, only {', '.join(names)}; see data.py --field")
-            batches = file.iter_batches(batch_size=256, columns=[field], use_threads=False)
+                raise UserError(f"{path} has no column {missing[0]!r}, only {', '.join(names)}; see data.py --field")
+            batches = file.iter_batches(batch_size=256, columns=list(dict.fromkeys(fields)), use_threads=False)
             for number, record in enumerate(itertools.chain.from_iterable(b.to_pylist() for b in batches), 1):
-                yield _document(record, field, f"{path}, row {number}")
+                yield _document(record, fields, f"{path}, row {number}")
+    except MemoryError:  # pyarrow's is an ArrowException too, but the file is not at fault
+        raise
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path} cannot be read as Parquet ({error}); fetch it again") from error
 
 
-def _document(record: Any, field: str, where: str) -> Document:
+def _document(record: Any, fields: Sequence[str], where: str) -> Document:
+    return _joined([_text(record, field, where) for field in (fields if isinstance(record, dict) else fields[:1])])
+
+
+def _text(record: Any, field: str, where: str) -> str:
     text = record.get(field) if isinstance(record, dict) else record
     if isinstance(text, str):
-        return pieces([_checked(text, where, "utf-8")])
+        try:
+            text.encode()
+        except UnicodeError:  # JSON can escape half a surrogate pair, as when a post is cut short inside an emoji
+            return re.sub("[\ud800-\udfff]", "\ufffd", text)
+        return text
     if not isinstance(record, dict):
         _refuse_chat([record], where)
         raise UserError(f"{where} is {record!r:.40}, but a record is an object or a string")

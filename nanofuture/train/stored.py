@@ -5,7 +5,8 @@ Shards have had one format, so they need nothing.
 
 import itertools
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ import torch
 
 from nanofuture.base.errors import UserError
 from nanofuture.config import CLASSIC, Config
-from nanofuture.data import files, sources, splits
-from nanofuture.data.opening import within_limit
+from nanofuture.data import files, names, sources, splits
+from nanofuture.data.opening import RULES, Rules
 from nanofuture.data.sources import Document
+from nanofuture.data.splits import HeldOut, Piece
+from nanofuture.data.tokenizer import pieces
 from nanofuture.model import Transformer
 
 # How a run behaved whose config.json lacks one of the shared flags, where that is not the default.
@@ -43,38 +46,93 @@ def how_to_read(cfg: Config) -> dict[str, Any]:
     except UserError:
         if "encoding" in cfg.own_flags():  # its script took the name first, such as for a position encoding
             encoding = "utf-8"
-    return {"encoding": encoding, "split_text": _by_the_first_rules if cfg.data_rules == 1 else None}
+    if cfg.data_rules == 3:
+        return {"encoding": encoding, "rules": RULES}
+    rules = Rules(  # 9b526c8
+        assign=partial(files.assign, by_name=_by_any_split_word),
+        read=_read_documents,
+        split=_split_if_fair,
+        as_given=lambda train, val, _: itertools.chain(splits.whole(train, "train"), splits.whole(val, "val")),
+        stdlib_val=lambda texts: range(1, len(texts), 50),
+    )
+    if cfg.data_rules == 1 and not cfg.val_data:  # 60a3ebc, which had no --val-data
+        read = partial(_read_documents, plain=(".jl", *sources.TABLES))
+        rules = rules._replace(assign=_every_name_trains, read=read, split=_split_unless_lone)
+    return {"encoding": encoding, "rules": rules}
 
 
-def _by_the_first_rules(path: Path, encoding: str) -> Iterator[splits.Piece]:
-    """As 60a3ebc read and split text."""
-    return _split_documents(partial(_read_documents, within_limit(_find_files(path), str(path)), encoding))
-
-
-def _find_files(path: Path) -> list[Path]:
-    """A file counts once for each of its names."""
-    if not path.is_dir():
-        return files.find_files(path)
+def _every_name_trains(paths: list[Path], _: list[Path]) -> files.Roles:
+    """No name means a split, and a file counts once for each of its names."""
     found: list[Path] = []
-    for folder, folders, names in os.walk(path, followlinks=True):
-        folders[:] = filter(files.shown, folders)
-        found += (Path(folder, name) for name in filter(files.shown, names))
-    return sorted(found, key=lambda file: file.parts)
-
-
-def _read_documents(paths: list[Path], encoding: str) -> Iterator[Document]:
-    """Tables and .jl files are plain text."""
     for path in paths:
-        if sources.kind(path) in (".jl", *sources.TABLES):
-            yield sources.read_text(path, encoding)
+        found += [] if path.is_dir() else files.find_files(path)
+        for folder, folders, inside in os.walk(path, followlinks=True):
+            folders[:] = filter(files.shown, folders)
+            found += (Path(folder, name) for name in filter(files.shown, inside))
+    return files.Roles(sorted(found, key=lambda file: file.parts), [], [])
+
+
+def _by_any_split_word(paths: names.Names) -> names.Splits:
+    """The names need not be alike, and a title's first word counts."""
+
+    def split_in(name: str) -> str | None:
+        words = (word.partition(" ")[0] for word in re.split(r"[-._\d]", name.lower()))
+        said = {names.WORDS[word] for word in words if word in names.WORDS}
+        return said.pop() if len(said) == 1 else None
+
+    for outermost in (0, -1):
+        found: names.Splits = {}
+        for file, parts in paths.items():
+            said = [] if file.suffix.lower() in names.CODE else [split for split in map(split_in, parts) if split]
+            found[file] = said[outermost] if said else None
+        if names.is_split(set(found.values())) and names.is_substantial(found):
+            return found
+    return names.plainly_held_out(paths)
+
+
+def _read_documents(paths: list[Path], encoding: str, plain: tuple[str, ...] = ()) -> Iterator[Document]:
+    """Marker lines are text, and a table's rows are taken as they parse. The kinds in `plain` hold no records."""
+    for path in paths:
+        if sources.kind(path) in plain or not sources.has_records(path, ["text"], encoding):
+            yield pieces(sources.read_text(path, encoding))
         else:
-            yield from sources.read_documents([path], encoding=encoding)
+            yield from sources.read_documents([path], encoding=encoding, check_row=lambda *_: None)
 
 
-def _split_documents(documents: Callable[[], Iterator[Document]]) -> Iterator[splits.Piece]:
+def _split_if_fair(documents: Callable[[], Iterator[Document]], _: HeldOut) -> Iterator[Piece]:
+    fair, total, count = splits.try_out(_by_document(documents(), capped=True))
+    return _by_document(documents(), capped=True) if fair else _last_tenth(documents(), total, lone=count == 1)
+
+
+def _split_unless_lone(documents: Callable[[], Iterator[Document]], _: HeldOut) -> Iterator[Piece]:
     """By document, whatever fraction that gives, unless there is only one."""
     lengths = (sum(map(len, document)) for document in documents())
     first = list(itertools.islice(filter(None, lengths), 2))
-    if len(first) == 2:
-        return splits.by_document(documents(), capped=False)
-    return splits.last_tenth(documents(), sum(first), lone=True)
+    return _by_document(documents(), capped=False) if len(first) == 2 else _last_tenth(documents(), sum(first), True)
+
+
+def _by_document(documents: Iterable[Document], capped: bool) -> Iterator[Piece]:
+    """Copies count like any other document. Unless `capped`, one may begin to validate however much already does."""
+    index, sizes = 0, {"train": 0, "val": 0}
+    for document in documents:
+        room = not capped or sizes["val"] <= sizes["train"] / 9
+        split = "val" if index % 50 == 1 and room else "train"
+        for text, last in splits.marking_the_last(document):
+            sizes[split] += len(text)
+            enough = split == "val" and sizes["val"] >= sizes["train"] / 9
+            yield Piece(split, text, last or enough)
+            split = "train" if enough else split
+            index += last
+
+
+def _last_tenth(documents: Iterable[Document], total: int, lone: bool) -> Iterator[Piece]:
+    """Of `total` characters."""
+    left = total * 9 // 10
+    for document in documents:
+        for text, last in splits.marking_the_last(document):
+            train, val = text[:left], text[left:]
+            if train:
+                yield Piece("train", train, last and not lone and not val)
+            if val:
+                yield Piece("val", val, last and not lone)
+            left -= len(train)

@@ -1,0 +1,68 @@
+"""How far data.py has got, so that a preparation that was interrupted can go on."""
+
+import itertools
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nanofuture.base.errors import UserError
+from nanofuture.base.files import write_atomically
+from nanofuture.data.shards import UNFINISHED, ShardWriter
+from nanofuture.data.splits import Piece
+
+
+class Place(NamedTuple):
+    """Just after a piece. Part 0 is what validation depends on, and all local text; each later one is a download."""
+
+    part: int = 0
+    pieces: int = 0  # of that part
+    checksum: int = 0  # of part 0's pieces and the later parts' names, so far
+
+
+class Progress:
+    """The record in UNFINISHED, which is empty until a shard is whole."""
+
+    def __init__(self, folder: Path, tokenizer: str, max_tokens: float) -> None:
+        self.path, self.tokenizer = folder / UNFINISHED, tokenizer
+        try:
+            self.saved: dict[str, Any] = json.loads(self.path.read_bytes() or "{}")
+        except ValueError as error:
+            raise UserError(f"{self.path} is damaged, so the preparation cannot go on; delete {folder}") from error
+        if self.saved and self.saved["tokenizer"] != tokenizer:
+            raise self._refusal(f"with --tokenizer {self.saved['tokenizer']}")
+        if self.saved and self.saved["train"]["tokens"] >= max_tokens:
+            raise self._refusal(f"that has passed this --max-tokens, at {self.saved['train']['tokens']:,}")
+
+    def save(self, place: Place, writers: Iterable[ShardWriter]) -> None:
+        record = {"tokenizer": self.tokenizer, "place": place} | {writer.split: writer.state() for writer in writers}
+        write_atomically(self.path, lambda file: file.write(json.dumps(record).encode()))
+
+    def remaining(self, first: Iterable[Piece], later: dict[str, Iterable[Piece]]) -> Iterator[tuple[Piece, Place]]:
+        """The pieces not yet written. `first` is read from its start, to prove that it is the same text."""
+        done = Place(*self.saved.get("place", ()))
+        checksum, reached = 0, not self.saved
+        for part, (name, pieces) in enumerate(itertools.chain([("", first)], later.items())):
+            checksum = zlib.crc32(name.encode(), checksum)
+            if 0 < part < done.part:  # neither fetched nor read
+                continue
+            for count, piece in enumerate(pieces, 1):
+                if part == 0:
+                    checksum = zlib.crc32(f"{piece.split}{piece.closes}{piece.text}".encode(), checksum)
+                place = Place(part, count, checksum)
+                if reached:
+                    yield piece, place
+                elif place[:2] >= done[:2] and place != done:
+                    break
+                reached = reached or place == done
+            if not reached and part >= done.part:
+                break
+        if not reached:
+            raise self._refusal("of other text: the sources, their contents, --val, --field or --encoding differ")
+
+    def _refusal(self, difference: str) -> UserError:
+        return UserError(
+            f"{self.path.parent} holds an unfinished preparation {difference}; "
+            "run the earlier command to go on, or delete the folder, or choose another --out"
+        )
