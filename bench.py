@@ -18,6 +18,7 @@ import platform
 import runpy
 import statistics
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -32,12 +33,14 @@ import nanofuture as nf
 from nanofuture.base.errors import Parser, one_line_errors
 from nanofuture.base.flags import as_words
 from nanofuture.config import GPU_SIZES
+from nanofuture.data.corpus import TaskCorpus
 from nanofuture.data.opening import open_corpus
+from nanofuture.data.shards import Shard
 from nanofuture.fast.compiling import autocast, uncompiled
 from nanofuture.infer.decode import can_draft
 from nanofuture.infer.evaluate import evaluating, held_out_prompts
 from nanofuture.lab import measure
-from nanofuture.lab.race import run_nanogpt, run_script
+from nanofuture.lab.race import as_shards, nanogpt_split, run_nanogpt, run_script
 from nanofuture.lab.report import Row, figure, style, table
 from nanofuture.train import meter
 from nanofuture.train.device import check_compiler, machine_flags, pick_device, place
@@ -45,7 +48,7 @@ from nanofuture.train.folder import RunFolder
 from nanofuture.train.memory import choose, fitted, needed
 from nanofuture.train.mistakes import build
 from nanofuture.train.scripts import Script, flag_parser
-from nanofuture.train.settings import corpus_of
+from nanofuture.train.settings import SMOKE_TEST, corpus_of, is_smoke_test
 
 HERE = Path(__file__).parent
 METHODS = ["ntp", "mtp", "nextlat", "hilp", "fsp", "ncp"]
@@ -353,20 +356,29 @@ def race(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
     """Another commit's ntp.py takes turns with ours, seed by seed. nanoGPT's recipe has one seed, and runs once."""
     other, words = args.against, as_words({"device": args.flags["device"]} | args.typed)
     rows, is_ours = [], other is not None and (other / "ntp.py").is_file()
-    if not is_ours:
-        if other is None or not (other / "data/shakespeare_char/prepare.py").is_file():
-            raise nf.UserError("race needs --against DIR, a checkout of nanofuture or of nanoGPT")
-        if not Path(args.typed.get("data", "")).is_file():
-            raise nf.UserError("a race against nanoGPT needs --data FILE, the text of tiny Shakespeare")
-        rows.append(baseline := {"run": str(other), **run_nanogpt(other, Path(args.typed["data"]))})
-        words = [*SHAKESPEARE.split(), *words, "--device", "cpu"]
-    for seed in tqdm(args.seeds, leave=False):
-        seeded = [*words, "--seed", str(seed)]
+    with tempfile.TemporaryDirectory() as folder:
         if is_ours:
-            rows.append(baseline := {"run": str(other), "seed": seed, **run_script(other / "ntp.py", seeded)})
-        ours = run_script(HERE / "ntp.py", seeded)
-        share = ours["seconds"] / baseline["seconds"]
-        rows.append({"run": "ours", "seed": seed, **ours, "share": share, "speedup": 1 / share})
+            cfg = nf.Config.sized(**args.typed)
+            corpus = corpus_of(cfg)
+            if not isinstance(corpus, TaskCorpus) and not isinstance(corpus.train.parts[0], Shard):
+                smoke_test = SMOKE_TEST | {"vocab_size": cfg.vocab_size} if is_smoke_test(cfg.size, cfg.data) else {}
+                typed = {name: value for name, value in args.typed.items() if name not in ("val_data", "encoding")}
+                words = as_words(smoke_test | {"device": args.flags["device"]} | typed)
+                words += as_shards(corpus, Path(folder))
+        else:
+            if other is None or not (other / "data/shakespeare_char/prepare.py").is_file():
+                raise nf.UserError("race needs --against DIR, a checkout of nanofuture or of nanoGPT")
+            if not (text := Path(args.typed.get("data", ""))).is_file():
+                raise nf.UserError("a race against nanoGPT needs --data FILE, the text of tiny Shakespeare")
+            rows.append(baseline := {"run": str(other), **run_nanogpt(other, text)})
+            words = [*SHAKESPEARE.split(), *words, *nanogpt_split(text, Path(folder)), "--device", "cpu"]
+        for seed in tqdm(args.seeds, leave=False):
+            seeded = [*words, "--seed", str(seed)]
+            if is_ours:
+                rows.append(baseline := {"run": str(other), "seed": seed, **run_script(other / "ntp.py", seeded)})
+            ours = run_script(HERE / "ntp.py", seeded)
+            share = ours["seconds"] / baseline["seconds"]
+            rows.append({"run": "ours", "seed": seed, **ours, "share": share, "speedup": 1 / share})
     return rows, {
         "run": "{run}", "seed": "{seed}", "first loss": "{first_loss:.3f}", "final loss": "{val_loss:.4f}",
         "bits per byte": "{val_bpb:.4f}", "seconds": "{seconds:.1f}", "share of its time": "{share:.2f}",

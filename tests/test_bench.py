@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from methods import OBJECTIVES, ROOT, SHAPE, argv, configure, every_objective, n
 import bench
 from hilp import HiLP
 from mtp import MTP
+from nanofuture.data.opening import open_corpus
 from nanofuture.train import meter
 from ntp import NTP
 
@@ -79,6 +81,29 @@ def test_a_race_runs_the_other_checkouts_own_code(text, tmp_path, capsys):
     assert ours["share"] == ours["seconds"] / theirs["seconds"]
     with pytest.raises(SystemExit, match="a checkout of nanofuture or of nanoGPT"):
         bench.main(["race", "--against", text])
+
+
+def test_both_sides_of_a_race_get_the_same_split(text, tmp_path, monkeypatch):
+    seen = []
+
+    def run_script(script, words):
+        typed = dict(zip(words, words[1:]))  # as for argparse, the last one wins
+        corpus = open_corpus(typed["--data"], None, typed.get("--val-data"))
+        seen.append((Path(typed["--data"]), [s.read(0, len(s)).tolist() for s in (corpus.train, corpus.val)]))
+        return {"seconds": 1, "first_loss": 1, "val_loss": 1, "val_bpb": 1}
+
+    monkeypatch.setattr(bench, "run_script", run_script)
+    monkeypatch.setattr(bench, "run_nanogpt", lambda *_: {"seconds": 1, "first_loss": 1, "val_loss": 1})
+    (tmp_path / "data/shakespeare_char").mkdir(parents=True)
+    (tmp_path / "data/shakespeare_char/prepare.py").touch()
+    (tmp_path / "input.txt").write_bytes(book := b"".join(b"%09d\n" % i for i in range(1000)))
+    bench.main(["race", "--against", str(tmp_path), "--seeds", "0", "--data", str(tmp_path / "input.txt")])
+    assert seen.pop()[1] == [[*book[:9000]], [*book[9000:]]]
+
+    bench.main(["race", "--against", str(ROOT), "--seeds", "0", "--data", text])
+    corpus = open_corpus(text)
+    assert seen == [(seen[0][0], [stream.parts[0].tolist() for stream in (corpus.train, corpus.val)])] * 2
+    assert seen[0][0] != Path(text)  # shards, which every release reads alike
 
 
 @pytest.mark.slow

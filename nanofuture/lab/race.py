@@ -6,9 +6,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 from nanofuture.base.errors import UserError
+from nanofuture.data.corpus import Corpus
+from nanofuture.data.shards import ShardWriter, write_meta
 from nanofuture.lab.report import Row
 from nanofuture.lab.trial import cause_in
 from nanofuture.train.folder import RunFolder
@@ -36,6 +39,26 @@ def run_script(script: Path, words: list[str]) -> Row:
         seconds, _ = timed([str(script.resolve()), *words, "--out", out], Path.cwd())
         first, *_, last = RunFolder(out).lines()
     return {"seconds": seconds, "first_loss": first["loss"], "val_loss": last["val_loss"], "val_bpb": last["val_bpb"]}
+
+
+def nanogpt_split(text: Path, folder: Path) -> list[str]:
+    """The flags for nanoGPT's split of `text`, written into `folder`: its last tenth validates."""
+    characters = text.read_text(encoding="utf-8")
+    cut = int(len(characters) * 0.9)  # as its prepare.py has it
+    (folder / "train.txt").write_text(characters[:cut], encoding="utf-8")
+    (folder / "val.txt").write_text(characters[cut:], encoding="utf-8")
+    return ["--data", str(folder / "train.txt"), "--val-data", str(folder / "val.txt")]
+
+
+def as_shards(corpus: Corpus, folder: Path) -> list[str]:
+    """The flags that give any checkout these very tokens. Each would split text by rules of its own."""
+    writers = [ShardWriter(folder, split, corpus.tokenizer.dtype) for split in ("train", "val")]
+    for writer, stream in zip(writers, (corpus.train, corpus.val)):
+        with closing(writer):
+            for part in stream.parts:
+                writer.write(part[:])
+    write_meta(folder, corpus.tokenizer.name, writers)
+    return ["--data", str(folder)]
 
 
 def run_nanogpt(checkout: Path, text: Path) -> Row:
