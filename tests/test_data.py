@@ -227,6 +227,7 @@ def test_tiktoken_offline(monkeypatch):
         ("a.txt", "hello there".encode("utf-16-le"), "--encoding utf-16-le"),
         ("a.txt", "hello there".encode("utf-16-be"), "--encoding utf-16-be"),
         ("a.txt", "hello there".encode("utf-32"), "--encoding utf-32"),
+        ("a.txt", "a padded line of a café's menu\0\n".encode(), "has NUL bytes in its text"),
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a.png is a binary file"),
         ("a.txt.zst", b"\x28\xb5\x2f\xfd\x00\xa0\x11\x00\x00hi", "long window"),  # one raw block, in a window of 1 GiB
         ("a.csv", b"id,text,label\n1,Good morrow, cousin,\n2,Farewell,x\n", "line 2 has 4 cells"),

@@ -239,6 +239,6 @@ def test_eval_scores_all_of_new_data_and_only_the_held_out_part_of_the_runs_own(
         scores("copy.txt", run="tuned"),
         scores("new.txt", "--split", "val"),
     ):
-        assert found["scored_tokens"] == 79
+        assert found["scored_tokens"] == 75  # the 19 numbers in the middle
     assert scores("text", "--split", "all")["scored_tokens"] == 798
     assert f"trained on {tmp_path / 'mixed/old.txt'}, so the score is not held out" in scores("mixed")["said"]

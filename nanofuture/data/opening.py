@@ -17,7 +17,7 @@ from nanofuture.data.shards import open_shards
 from nanofuture.data.sources import Document, check_encoding, check_fields, read_documents
 from nanofuture.data.splits import MAX_VAL, HeldOut, Piece, as_given, split_documents, whole
 from nanofuture.data.tasks import find_task
-from nanofuture.data.tokenizer import Tokenizer, pieces
+from nanofuture.data.tokenizer import PIECE, Tokenizer, pieces
 
 MAX_TEXT = 2**29  # bytes of text that --data reads whole
 
@@ -126,8 +126,8 @@ def _decoded(stream: Stream) -> Iterator[str]:
     ids = stream.read(0, MAX_VAL) if len(stream) else np.zeros(0, int)
     ends = np.flatnonzero(ids == tokenizer.eot)
     for start, end in itertools.pairwise([-1, *ends, len(ids)]):
-        document = ids[start + 1 : end].tolist()
-        yield from pieces([b"".join(tokenizer.vocabulary.get(i, b"") for i in document).decode(errors="replace")])
+        blocks = (ids[i : min(i + PIECE, end)].tolist() for i in range(start + 1, end, PIECE))
+        yield from pieces(tokenizer.stream_bytes(b"".join(tokenizer.vocabulary.get(i, b"") for i in b) for b in blocks))
 
 
 def _text_path(data: str) -> Path:

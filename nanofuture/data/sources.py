@@ -100,7 +100,7 @@ def _read(path: Path, encoding: str, take: Callable[[IO[str]], str]) -> Iterator
         try:
             while block := take(file):
                 if "\0" in block:  # UTF-16 and many binary files are valid UTF-8 too
-                    raise _not_text(path, f"{path} holds NUL bytes, so it", encoding)
+                    raise _not_text(path, str(path), encoding, has_nul=True)
                 yield block
         except UnicodeError as error:
             raise _not_text(path, str(path), encoding) from error
@@ -116,7 +116,7 @@ def _read(path: Path, encoding: str, take: Callable[[IO[str]], str]) -> Iterator
             raise UserError(f"{path} is not a whole {name} file ({error}); fetch it again") from error
 
 
-def _not_text(path: Path, where: str, encoding: str) -> UserError:
+def _not_text(path: Path, where: str, encoding: str, has_nul: bool = False) -> UserError:
     """Only the advice is guessed from the file's first bytes; the reading never is."""
     with _opened(path) as file:
         start = file.read(4096)
@@ -126,6 +126,8 @@ def _not_text(path: Path, where: str, encoding: str) -> UserError:
         like = "utf-16"
     elif b"\0\0\0" in start or kind(path) in (".npy", ".bin"):
         return UserError(f"{path} is a binary file, not text; move it out of the data")
+    elif has_nul and start.count(0) < len(start) / 8 and "\ufffd" not in start.decode(errors="replace")[:-1]:
+        return UserError(f"{path} has NUL bytes in its text; remove them, or leave it out")
     elif b"\0" in start:
         like = "utf-16-le" if start[1::2].count(0) >= start[::2].count(0) else "utf-16-be"
     else:
