@@ -50,33 +50,17 @@ def open_corpus(
         return corpus
     tokenizer = corpus.tokenizer if corpus else Tokenizer(tokenizer_name or "bytes")
     val_shards = _prepared(val_data, tokenizer.name) if val_data else None
-    val_paths = [Path(val_data)] if val_data not in ("", "stdlib") and not val_shards else []
-
-    is_files = not corpus and data != "stdlib"
-    roles = rules.assign([_text_path(data)] if is_files else [], val_paths)
-    if val_data and not val_paths:  # the folder's own validation files give way
-        roles = roles._replace(val=[], unused=roles.val + roles.unused)
-    if is_files:
-        report(roles)
-    train, val = (_checked_documents(files, encoding, rules) for files in (roles.train, roles.val))
-    if data == "stdlib":
-        train, own_val = _stdlib(rules)
-        val = val if val_data else own_val
-    if val_data == "stdlib":
-        val = _stdlib(rules)[1]
-
     held = HeldOut()
     if val_shards and not corpus:
         for piece in _decoded(val_shards.val):
             held.add(piece)
-    if is_files and not val_data and not roles.val:
-        text_pieces = rules.split(partial(rules.read, roles.train, encoding=encoding), held)
-    else:
-        text_pieces = rules.as_given(train, val, held)
-    text = _in_memory(text_pieces, tokenizer, val_data if corpus else data)
+    as_text = _text("" if corpus else data, "" if val_shards else val_data, bool(val_data), encoding, rules, held)
+    text = _in_memory(as_text, tokenizer, val_data if corpus else data)
     held.report()
 
-    corpus = Corpus((corpus or text).train, (val_shards or (text if val_data else corpus or text)).val)
+    corpus = corpus or text
+    if val_data:
+        corpus = Corpus(corpus.train, (val_shards or text).val)
     if min(len(corpus.train), len(corpus.val)) < 2:
         sizes = f"training has {len(corpus.train)} tokens, validation {len(corpus.val)}"
         sizes += ", once what repeats validation text is left out" if held.copies else ""
@@ -112,6 +96,25 @@ def _prepared(data: str, tokenizer_name: str | None) -> Corpus | None:
     if tokenizer.dtype.itemsize > 2 and shards[0][0].path.suffix == ".bin":
         raise UserError(f".bin shards are read as uint16, too narrow for {tokenizer.name}; save them as .npy")
     return Corpus(Stream(shards[0], tokenizer), Stream(shards[1], tokenizer))
+
+
+def _text(data: str, val_data: str, has_val: bool, encoding: str, rules: Rules, held: HeldOut) -> Iterable[Piece]:
+    """Both splits, as far as they come from text. `data` or `val_data` is empty where shards stand in its place."""
+    paths, val_paths = ([] if name in ("", "stdlib") else [name] for name in (data, val_data))
+    roles = rules.assign([*map(_text_path, paths)], [*map(Path, val_paths)])
+    if has_val and not val_paths:  # the folder's own validation files give way
+        roles = roles._replace(val=[], unused=roles.val + roles.unused)
+    if paths:
+        report(roles)
+    train, val = (_checked_documents(files, encoding, rules) for files in (roles.train, roles.val))
+    if data == "stdlib":
+        train, own_val = _stdlib(rules)
+        val = val if has_val else own_val
+    if val_data == "stdlib":
+        val = _stdlib(rules)[1]
+    if paths and not has_val and not roles.val:
+        return rules.split(partial(rules.read, roles.train, encoding=encoding), held)
+    return rules.as_given(train, val, held)
 
 
 def _stdlib(rules: Rules) -> tuple[Iterator[Document], Iterator[Document]]:
