@@ -96,7 +96,7 @@ class Config(Flags):
     warmup_from: float = flag(0.0, least=-math.inf, hidden=True)  # the warm-up's first step; extending a run moves it
     first_batch: int = flag(0, hidden=True)  # --init-from skips the batches that its run has seen
     allow_changed_code: bool = flag(False, "--resume or --init-from a run whose model now computes something else")
-    data_rules: Literal[1, 2] = flag(2, hidden=True)  # the version of the rules that read and split a run's text
+    data_rules: Literal[1, 2, 3] = flag(3, hidden=True)  # the version of the rules that read and split a run's text
 
     @classmethod
     def with_size(cls, flags: dict[str, Any]) -> dict[str, Any]:

@@ -11,12 +11,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import stored_texts
 import torch
 from methods import OBJECTIVES, same, train
 
 import nanofuture as nf
 from nanofuture.train.plan import plan
 from nanofuture.train.scripts import objective_in
+from nanofuture.train.settings import corpus_of
 
 RELEASES = Path(__file__).parent / "released"
 LATEST = "9b526c8"
@@ -84,6 +86,19 @@ def test_a_stored_run_keeps_its_split_and_its_reading_of_tables(tmp_path):
         assert json.loads((out / "config.json").read_text())["data"] == info["data"]
 
 
+def test_a_stored_run_keeps_its_tokens_whatever_has_changed_in_the_rules(tmp_path):
+    recorded = json.loads((Path(__file__).parent / "stored_texts.json").read_text())
+    with stored_texts.written(tmp_path):
+        found = {
+            f"{rules} {data} {val}": corpus_of(nf.Config(data=data, val_data=val, data_rules=rules)).fingerprint[
+                "digest"
+            ]
+            for rules in (1, 2)
+            for data, val in stored_texts.CASES
+        }
+    assert found == recorded
+
+
 @pytest.mark.parametrize("command", FLAGS)
 def test_every_flag_is_still_there(command, capsys):
     script, *words = command.split()
@@ -101,4 +116,5 @@ def test_a_task_brings_the_same_defaults(case, source):
     script, task, size = case.split()
     cfg = plan(objective(LATEST, script.replace("fsp", "bow"), source), dict(data=task, size=size, device="cpu"))[0]
     computed = {"mtp_weight": 1.0} if script == "mtp" and source == "today's" else {}  # None stood for that
+    computed["data_rules"] = cfg.data_rules  # a new run takes the newest, and a task reads no text
     assert (ON_TASKS[case] | computed).items() <= asdict(cfg).items()
