@@ -4,7 +4,9 @@ import argparse
 import inspect
 import math
 import os
+import reprlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, Field, dataclass, field, fields
 from pathlib import PurePath
 from types import NoneType, UnionType
@@ -14,7 +16,8 @@ import torch
 
 from nanofuture.base.errors import UserError, whole_number
 
-_SIMPLE = (bool, int, float, str)
+_SIMPLE = {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 class _Unannotated:
@@ -71,6 +74,15 @@ class Flags(metaclass=_Sizing):
             raise UserError(f"this objective has no {', '.join(map(spelled, sorted(unknown)))}")
         return cls(**flags)
 
+    @classmethod
+    def given(cls, flags: dict[str, Any]) -> dict[str, Any]:
+        """Flags from Python, each in its own type as if it had been typed, or else a one-line error.
+
+        The constructor refuses less, since it also takes what runs have stored and what `__post_init__` has computed.
+        """
+        known = {f.name: checked(f, kind, flags[f.name], strict=True) for f, kind in kinds(cls) if f.name in flags}
+        return {name: plain(value) for name, value in (flags | known).items()}
+
     @staticmethod
     def require(condition: object, message: str) -> None:
         if not condition:
@@ -102,7 +114,7 @@ def annotate(cls: type) -> None:
         if name in own or (not isinstance(value, Field) and (name.startswith("_") or name.isupper())):
             continue
         default = _default(value) if isinstance(value, Field) else value
-        simple = isinstance(default, _SIMPLE) or (
+        simple = isinstance(default, tuple(_SIMPLE)) or (
             isinstance(default, tuple) and all(isinstance(item, (*_SIMPLE, Field)) for item in default)
         )
         if name in inherited and (simple or default is None or isinstance(value, Field)):
@@ -125,6 +137,7 @@ class Kind(NamedTuple):
     choices: tuple[Any, ...] | None = None
     container: type | None = None  # tuple or list, for a flag that takes several values
     length: int | None = None  # how many, if that is fixed
+    others: tuple[Any, ...] = ()  # the other types of a union, which only Python can pass
 
 
 def kinds(cls: Any) -> list[tuple[Field[Any], Kind]]:
@@ -144,14 +157,20 @@ def _default(f: Field[Any]) -> Any:
 def _kind(hint: Any, default: Any) -> Kind:
     origin, parts = get_origin(hint) or hint, get_args(hint)
     if origin in (Union, UnionType):
-        return _kind(float if float in parts else next(part for part in parts if part is not NoneType), default)
+        kind = _kind(float if float in parts else next(part for part in parts if part is not NoneType), default)
+        members = [_kind(part, None) for part in parts]
+        return kind._replace(others=(*kind.others, *(member.container or member.item for member in members)))
     if origin is Literal:
-        return Kind(type(parts[0]), parts)
+        return Kind(type(parts[0]), parts, others=tuple(map(type, parts)))
     if origin in (tuple, list, Sequence):
         item = _kind(parts[0] if parts else type(default[0]) if default else str, None)
         count = len(parts) if origin is tuple and parts and ... not in parts else None
-        return Kind(float if float in parts else item.item, item.choices, list if origin is list else tuple, count)
-    return Kind(type(default) if hint is Any and default is not None else hint)
+        others = (*item.others, *parts, *map(type, default if isinstance(default, tuple | list) else ()))
+        container = list if origin is list else tuple
+        return Kind(float if float in parts else item.item, item.choices, container, count, others)
+    if hint is Any:
+        return Kind(hint if default is None else type(default), others=(Any,))
+    return Kind(hint)
 
 
 def plain(value: Any) -> Any:
@@ -165,21 +184,51 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def checked(f: Field[Any], kind: Kind, value: Any) -> Any:
+def checked(f: Field[Any], kind: Kind, value: Any, strict: bool = False) -> Any:
     """`value` in the field's own type, whether it was typed, passed from Python or read back from config.json."""
     if (value := plain(value)) is None:
+        if strict and _default(f) is not None and NoneType not in kind.others and Any not in kind.others:
+            raise UserError(f"{spelled(f.name)} cannot be None; leave it out for its default")
         return None
     if not kind.container:
-        return _checked_item(f, kind, value, f.metadata.get("least", -math.inf))
+        return _checked_item(f, kind, value, f.metadata.get("least", -math.inf), strict)
+    if isinstance(value, str) and kind.item in (int, float) and not _is_allowed(f, kind, value):
+        value = value.replace(",", " ").split()
     items = value if isinstance(value, tuple | list) else [value]
     if kind.length not in (None, len(items)):
         raise UserError(f"{spelled(f.name)} takes {kind.length} values, not {len(items)}")
     least = f.metadata.get("least") or -math.inf  # offsets and the like may be negative, unless a bound was given
-    return kind.container(_checked_item(f, kind, item, least) for item in items)
+    return kind.container(_checked_item(f, kind, item, least, strict) for item in items)
 
 
-def _checked_item(f: Field[Any], kind: Kind, value: Any, least: float) -> Any:
+def _is_allowed(f: Field[Any], kind: Kind, value: Any) -> bool:
+    """By the annotation, or by a default that does not fit its annotation."""
+    return type(value) in (kind.item, *kind.others, type(_default(f))) or Any in kind.others
+
+
+def _converted(item: type, value: Any) -> Any:
+    """`value` as a bool, int, float or str, if it has one meaning as such. Otherwise None."""
+    if item is bool:
+        return _TRUTH.get(str(value).lower())
+    if isinstance(value, str):
+        with suppress(ValueError, argparse.ArgumentTypeError):
+            return value if item is str else _reader(item)(value)
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        if item is float:
+            return value
+        if item is int and value % 1 == 0:
+            return int(value)
+    return None
+
+
+def _checked_item(f: Field[Any], kind: Kind, value: Any, least: float, strict: bool) -> Any:
     most = f.metadata.get("most", math.inf)
+    is_path = isinstance(kind.item, type) and issubclass(kind.item, PurePath)
+    item = str if is_path else kind.item
+    if item in _SIMPLE and (strict or isinstance(value, str)) and not _is_allowed(f, kind, value):
+        if (meant := _converted(item, value)) is None:
+            raise UserError(f"{spelled(f.name)} must be {_SIMPLE[item]}, not {reprlib.repr(value)}")
+        value = meant
     if kind.choices and value not in kind.choices:
         raise UserError(f"{spelled(f.name)} must be one of {', '.join(map(str, kind.choices))}, not {value!r}")
     if isinstance(value, int | float) and not (math.isfinite(value) and least <= value <= most):
@@ -187,9 +236,7 @@ def _checked_item(f: Field[Any], kind: Kind, value: Any, least: float) -> Any:
         raise UserError(f"{spelled(f.name)} must be {limits}, not {value}")
     if kind.item is int and isinstance(value, float) and value.is_integer():
         return int(value)
-    if isinstance(kind.item, type) and issubclass(kind.item, PurePath):
-        return kind.item(value)
-    return value
+    return kind.item(value) if is_path else value
 
 
 def add_flag(group: Any, f: Field[Any], kind: Kind, label: str) -> None:
