@@ -2,6 +2,7 @@ import collections
 import itertools
 import json
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -10,14 +11,17 @@ import torch.nn.functional as F
 from block_drafter import BlockDrafter
 from loops import is_target
 from methods import EOT, VARIANTS, build, refusal, same, train
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import nanofuture as nf
 from hilp import HiLP
 from mtp import MTP
+from nanofuture.cli.sample import print_answers
 from nanofuture.data.opening import open_corpus
 from nanofuture.fast import norm
+from nanofuture.fast.compiling import autocast
 from nanofuture.infer import decode, pacing
-from nanofuture.infer.evaluate import accepted_per_step, draft_on_real_text, validate
+from nanofuture.infer.evaluate import accepted_per_step, draft_on_real_text, evaluating, validate
 from ncp import NCP
 from ntp import NTP
 
@@ -222,10 +226,63 @@ def test_with_auto_one_seed_gives_one_text():
     assert first == again != other and "drafted" in {token.origin for token in first}
 
 
-def test_padding_is_never_emitted():
-    model, tokenizer = build(HiLP, vocab_size=2000), nf.Tokenizer("bytes")
-    sampler = nf.Sampler(banned=tokenizer.unusable(2000))
-    assert max(token.id for token in nf.generate(model, [1], 100, sampler, 3)) <= 256
+@pytest.mark.parametrize("draft", [0, 3])
+def test_padding_and_banned_ids_are_never_emitted(draft):
+    model = build(HiLP, vocab_size=2000, tokenizer="bytes")
+    made = [token.id for token in nf.generate(model, [1], 100, nf.Sampler(banned=range(100)), draft)]
+    assert len(made) == 100 and 100 <= min(made) < max(made) <= 256
+
+
+def test_a_prompt_is_text_or_ids_and_may_be_empty():
+    model = build(NTP, vocab_size=257, tokenizer="bytes")
+    for ids, prompts in [
+        ([256], ["", [], np.array([]), torch.tensor([])]),
+        ([97, 195, 169], ["aé", (97, 195, 169), np.array([97, 195, 169], np.uint8), torch.tensor([97, 195, 169])]),
+    ]:
+        for prompt in prompts:
+            assert [token.id for token in greedy(model, prompt, 9)] == uncached_greedy(model.lm, ids, 9)
+    for prompt in (None, 5, ["a"], [0.5], [[1, 2]], torch.tensor([[1, 2]]), [257], [-1], "\udcff"):
+        with pytest.raises(nf.UserError, match="the prompt"):
+            greedy(model, prompt, 1)
+
+
+class Casts(TorchDispatchMode):
+    """How often each of a model's matrices is cast."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.names = {p.data_ptr(): name for name, p in model.named_parameters() if p.dim() == 2}
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket in (torch.ops.aten._to_copy, torch.ops.aten.to) and args[0].data_ptr() in self.names:
+            self.counts[self.names[args[0].data_ptr()]] += 1
+        return op(*args, **kwargs or {})
+
+
+@every_drafter
+def test_bf16_decoding_casts_each_matrix_once(cls, flags):
+    model = build(cls, torch.float32, **flags)
+    model.cfg.dtype = "bfloat16"
+    model.lm.blocks[0].requires_grad_(False)
+    trainable, weights = [p.requires_grad for p in model.parameters()], str(model.state_dict())
+    with autocast(model):
+        expected = greedy(model, [1], 20, draft=2)
+    with Casts(model) as casts, evaluating(model):
+        assert greedy(model, [1], 20, draft=2) == expected
+    assert set(casts.counts.values()) == {1} and "lm.blocks.0.mlp.up.weight" in casts.counts
+    assert trainable == [p.requires_grad for p in model.parameters()] and weights == str(model.state_dict())
+
+
+def test_a_bf16_evaluation_sees_the_latest_weights():
+    model, tokens = build(NTP, torch.float32), torch.tensor([[1, 2]])
+    model.cfg.dtype = "bfloat16"
+    with autocast(model):  # which would keep torch from dropping the casts
+        for _ in range(2):
+            with evaluating(model):
+                found = model.lm(tokens)
+            same(found, model.lm(tokens), 0)
+            model.lm.head.weight.data *= 2
 
 
 def test_tokens_stream_and_leave_the_caller_able_to_train():
@@ -233,7 +290,7 @@ def test_tokens_stream_and_leave_the_caller_able_to_train():
     model.lm.norm.register_forward_hook(lambda *_: passes.append(1))
     tokens = nf.generate(model, [1], 10, nf.Sampler())
     next(tokens)
-    assert len(passes) == 1 and torch.is_grad_enabled()
+    assert len(passes) == 1 and torch.is_grad_enabled() and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.fixture(scope="module")
@@ -253,6 +310,34 @@ def test_sample_prints_the_prompt_and_its_continuation_only(run, prompt, capsys)
     assert [re.sub(r"\033\[\d+m", "", output) for output in outputs] == [expected] * 3
     if prompt == "def f":
         assert "\033[32m" in outputs[2] and "\033" not in outputs[1]
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_only_our_own_codes_reach_a_terminal(terminal, run, capsys, monkeypatch):
+    def printed(ids, command):
+        script = itertools.cycle(ids)
+        monkeypatch.setattr(nf.Sampler, "verify", lambda *_: [decode.Token(next(script), "drafted")])
+        command()
+        return capsys.readouterr().out
+
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    words = ["sample", run, "--prompt", "\x07\t\n", "--tokens", "5", "--colour"]
+    found = printed("\x1bc\x9b\r".encode(), lambda: nf.main(HiLP, words))
+    prompt, *pieces = ["\\x07\t\n", r"\x1b", "c", r"\x9b", r"\r"] if terminal else ["\x07\t\n", *"\x1bc\x9b\r"]
+    assert found == prompt + "".join(f"\033[32m{piece}\033[0m" for piece in pieces) + "\n"
+    found = printed([0x1B], lambda: print_answers(build(NTP, data="star-2-3", vocab_size=257)))
+    assert found.count(r"\x1b" if terminal else "\x1b") == 8 * 3
+
+
+def test_a_tasks_answers_come_from_the_head_that_was_asked_for(tmp_path, capsys):
+    train(HiLP, "star-2-3", tmp_path, eval_tokens=16)
+    answers = []
+    for head in ("ntp", "combined"):
+        nf.main(HiLP, ["sample", str(tmp_path), "--head", head])
+        answers.append(line := capsys.readouterr().out.partition("  ")[0])
+        lm = nf.load(HiLP, tmp_path).language_model(head)
+        assert line[12:] == nf.Tokenizer("bytes").decode(uncached_greedy(lm, list(line[:12].encode()), 3))
+    assert answers[0] != answers[1]
 
 
 def test_sample_refuses(run, text, tmp_path):

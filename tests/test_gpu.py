@@ -1,6 +1,7 @@
 """Every CUDA path against the CPU: pytest -m gpu."""
 
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from methods import (
 import nanofuture as nf
 from nanofuture.data.opening import open_corpus
 from nanofuture.infer.evaluate import evaluating, validate
+from nanofuture.train import loop
 from nanofuture.train.device import place
 from nanofuture.train.folder import RunFolder
 
@@ -49,8 +51,12 @@ def check(cls, flags, tolerance, **machine):
 
 
 @every_variant
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("bfloat16", 0.05)])
-def test_a_step_equals_the_cpus_and_never_waits_for_the_gpu(cls, flags, dtype, tolerance):
+@pytest.mark.parametrize(
+    ("dtype", "tf32", "tolerance"), [("float32", False, 2e-3), ("float32", True, 0.05), ("bfloat16", False, 0.05)]
+)
+def test_a_step_equals_the_cpus_and_never_waits_for_the_gpu(cls, flags, dtype, tf32, tolerance, monkeypatch):
+    if not tf32:  # its rounding would hide a small mistake
+        monkeypatch.setattr(loop, "tf32", nullcontext)
     check(cls, flags, tolerance, dtype=dtype)
 
 

@@ -5,13 +5,23 @@ import os
 import pkgutil
 import re
 import sys
+import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
-from methods import ROOT, build, gradients, pretend_gpu, refusal, same, train, uneven_batch
+import torch.distributed as dist
+import torch.nn.functional as F
+from methods import ROOT, build, fit, gradients, needs_packages, pretend_gpu, refusal, same, train, uneven_batch
 
+import nanofuture as nf
 from hilp import HiLP
-from nanofuture.train import memory
+from mtp import MTP
+from nanofuture.data.opening import open_corpus
+from nanofuture.fast.compiling import tf32
+from nanofuture.infer.evaluate import validate
+from nanofuture.infer.prompts import heal
+from nanofuture.train import loop, memory
 from nanofuture.train.plan import plan
 from ntp import NTP
 
@@ -69,6 +79,72 @@ def test_a_p100_runs_uncompiled(monkeypatch, capsys):
     cfg = plan(NTP, {"size": "124m", "micro_batch": 4, "recompute": False})[0]
     assert (cfg.dtype, cfg.compile) == ("float32", False) and "too old for Triton" in capsys.readouterr().err
     assert "too old for Triton" in refusal(NTP, "--compile")
+
+
+def score_in_the_harness(model):
+    from nanofuture.infer.harness import Adapter
+
+    Adapter(model).loglikelihood([SimpleNamespace(args=("a", "b"))])
+
+
+def heal_a_word(model):
+    codec = SimpleNamespace(vocabulary={0: b"a", 1: b"ab"}, alphabetical=[(b"a", 0), (b"ab", 1)])
+    heal(model, codec, [0, 0], nf.Sampler())
+
+
+@pytest.mark.parametrize(
+    ("use", "cudnn"),
+    [
+        pytest.param(lambda model: fit(model, uneven_batch()), True, id="training"),
+        pytest.param(lambda model: list(nf.generate(model, [1], 9, nf.Sampler(), "auto")), False, id="decoding"),
+        pytest.param(lambda model: validate(model, open_corpus("star-2-3"), 16), False, id="a task"),
+        pytest.param(heal_a_word, False, id="healing"),
+        pytest.param(score_in_the_harness, False, id="the harness", marks=needs_packages("lm_eval")),
+    ],
+)
+def test_only_training_may_attend_with_cudnn(use, cudnn, monkeypatch):
+    attention, seen = F.scaled_dot_product_attention, set()
+
+    def watched(*args, **options):
+        seen.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attention(*args, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    use(build(MTP, vocab_size=257, tokenizer="bytes"))
+    assert seen == {cudnn} and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "on"), [("cuda", "float32", True), ("cuda", "bfloat16", False), ("cpu", "float32", False)]
+)
+def test_tf32_is_for_the_forward_and_backward_of_fp32_on_cuda(device, dtype, on, text, tmp_path, monkeypatch):
+    elsewhere = SimpleNamespace(device=torch.device(device), cfg=nf.Config(dtype=dtype))
+    monkeypatch.setattr(loop, "tf32", lambda _: tf32(elsewhere))
+    seen = set()
+
+    def note(where):
+        seen.add((where, torch.backends.cuda.matmul.allow_tf32))
+
+    class Watched(NTP):
+        def __init__(self, cfg: nf.Config):
+            super().__init__(cfg)
+            self.lm.norm.register_forward_hook(lambda *_: note("forward" if self.lm.training else "scoring"))
+            self.lm.norm.weight.register_hook(lambda _: note("backward"))
+
+    monkeypatch.setattr(nf.Optimizer, "step", lambda *_: note("update"))
+    train(Watched, text, tmp_path)
+    assert seen == {("forward", on), ("backward", on), ("scoring", False), ("update", False)}
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_ddp_neither_warns_nor_sends_buffers_in_each_step(monkeypatch):
+    monkeypatch.setattr(loop, "ranks", lambda: 2)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with warnings.catch_warnings(action="error"):
+            assert not nf.Run(build(NTP), uneven_batch, []).ddp.will_sync_module_buffers()
+    finally:
+        dist.destroy_process_group()
 
 
 def test_every_private_name_of_torchs_that_we_use_is_still_there():

@@ -2,22 +2,21 @@
 
 import argparse
 import contextlib
+import sys
 import time
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from nanofuture.base.errors import Parser, UserError, notice, whole_number
+from nanofuture.base.errors import Parser, notice, printable, whole_number
 from nanofuture.cli.opening import open_run
 from nanofuture.data.corpus import TaskCorpus
 from nanofuture.data.opening import open_corpus
 from nanofuture.data.tasks import find_task
 from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.infer.decode import Sampler, can_draft, generate, prompt_ids
-from nanofuture.infer.evaluate import (
-    evaluating,
-)
+from nanofuture.infer.evaluate import evaluating
 from nanofuture.infer.prompts import continue_text
 from nanofuture.objective import Objective
 
@@ -50,48 +49,48 @@ def sample_command(cls: type[Objective], parser: Parser, argv: list[str]) -> Non
     model.cfg.require(args.tokens >= 0, "--tokens must be at least 0")
     model.cfg.require(0 <= args.confidence <= 1, "--confidence must be between 0 and 1")
     model.cfg.require(not args.draft or can_draft(model), f"{args.run} has no parts that draft; leave --draft out")
+    options = {name: getattr(args, name) for name in ("draft", "confidence", "head")}
     if not args.prompt and find_task(model.cfg.data):
-        print_answers(model)
+        print_answers(model, **options)
         return
     sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
-    options = {name: getattr(args, name) for name in ("draft", "confidence", "head")}
     print_sample(model, args.prompt, args.tokens, sampling, args.colour, **options)
+
+
+def _shown(text: str) -> str:
+    """A terminal would obey control codes, so it gets them written out. A pipe or a file gets the text itself."""
+    return printable(text) if sys.stdout.isatty() else text
 
 
 def print_sample(
     model: Objective, prompt: str, budget: int, sampling: dict[str, Any], colour: bool = False, **options: Any
 ) -> None:
     tokenizer = Tokenizer(str(model.cfg.tokenizer))
-    sampler = Sampler(**sampling, banned=tokenizer.unusable(model.cfg.vocab_size))
-    try:
-        ids = prompt_ids(tokenizer, prompt)
-    except UnicodeError as error:
-        raise UserError("--prompt is not valid UTF-8") from error
+    sampler, ids = Sampler(**sampling), prompt_ids(tokenizer, prompt)
     if len(ids) > model.cfg.seq_len:
         notice(f"the prompt has {len(ids)} tokens; the model reads its last {model.cfg.seq_len}")
-    print(prompt, end="", flush=True)
+    print(_shown(prompt), end="", flush=True)
     counts: Counter[str] = Counter()
     started = time.perf_counter()
     with evaluating(model):
         for text, token in continue_text(model, tokenizer, ids, budget, sampler, **options):
             counts.update([token.origin] if token else [])
             paint = COLOURS[token.origin] if colour and token and text else ""
-            print(f"{paint}{text}\033[0m" if paint else text, end="", flush=True)
+            print(f"{paint}{_shown(text)}\033[0m" if paint else _shown(text), end="", flush=True)
     print()
     if options.get("draft"):
         speed = counts.total() / (time.perf_counter() - started)
         notice(f"{counts['drafted']} of {counts.total()} tokens were drafted; {speed:.0f} tokens/s")
 
 
-def print_answers(model: Objective) -> None:
-    """A few of a task's test prompts, as the model completes them."""
+def print_answers(model: Objective, **options: Any) -> None:
+    """A few of a task's test prompts, as the model completes them. `options` are those of `generate`."""
     corpus = open_corpus(model.cfg.data)
     assert isinstance(corpus, TaskCorpus)
     task = corpus.task
     with evaluating(model):
         for seed, (prompt, drawn) in enumerate(np.split(row, [task.prompt]) for row in corpus.test[:8]):
-            written = [
-                t.id for t in generate(model, prompt.tolist(), task.answer, Sampler(task.temperature, seed=seed))
-            ]
+            sampler = Sampler(task.temperature, seed=seed)
+            written = [token.id for token in generate(model, prompt.tolist(), task.answer, sampler, **options)]
             verdict = "right" if task.solved(np.array([written]), drawn[None])[0] else "wrong"
-            print(f"{corpus.tokenizer.decode([*prompt, *written])}  {verdict}")
+            print(f"{_shown(corpus.tokenizer.decode([*prompt, *written]))}  {verdict}")

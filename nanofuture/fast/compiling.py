@@ -1,7 +1,7 @@
-"""Mixed precision, and torch.compile a part at a time, so that a script's `forward` and `fit` stay plain Python."""
+"""Precision, kernels, and torch.compile a part at a time, so that a script's `forward` and `fit` stay plain Python."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -15,6 +15,50 @@ def autocast(model: Any) -> AbstractContextManager[Any]:
     if model.cfg.dtype != "bfloat16":
         return nullcontext()
     return torch.autocast(model.device.type, torch.bfloat16, cache_enabled=False)
+
+
+@contextmanager
+def autocast_once(model: Any) -> Iterator[None]:
+    """`autocast` for weights that stand still: each matrix is cast once, not for every token. Use it under no_grad."""
+    if model.cfg.dtype != "bfloat16":
+        yield
+        return
+    frozen = [p for p in model.parameters() if p.is_floating_point() and not p.requires_grad]
+    try:
+        for p in frozen:  # autocast keeps the casts of trainable weights only
+            p.requires_grad_(True)
+        with torch.autocast(model.device.type, torch.bfloat16, cache_enabled=True):
+            yield
+    finally:
+        torch.clear_autocast_cache()  # within another autocast, the casts would outlive the next update
+        for p in frozen:
+            p.requires_grad_(False)
+
+
+@contextmanager
+def tf32(model: Any) -> Iterator[None]:
+    """On CUDA, an fp32 model's matrix products use tensor cores, which round their inputs to 10 bits of mantissa."""
+    if model.device.type != "cuda" or model.cfg.dtype in ("bfloat16", "float64"):
+        yield
+        return
+    # torch raises an error when its old and new names for this disagree. Reading the new and writing the old is safe.
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.fp32_precision == "tf32", True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN plans anew for every length of the keys, and on Blackwell it has decoded wrongly (pytorch issue 193893)."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 def uncompiled(model: Any) -> AbstractContextManager[Any]:

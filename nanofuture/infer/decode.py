@@ -1,7 +1,10 @@
 """Cached decoding, and exact self-speculative decoding: a method proposes, and this file verifies."""
 
+import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -11,6 +14,7 @@ from torch import Tensor
 
 from nanofuture.base.errors import UserError
 from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.fast.compiling import uncompiled, without_cudnn_attention
 from nanofuture.infer.pacing import LONGEST, Pacer, draft_costs
 from nanofuture.model import Cache, States
 from nanofuture.objective import Objective
@@ -29,7 +33,7 @@ class Sampler:
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
     seed: int = 0
-    banned: Sequence[int] = ()
+    banned: Sequence[int] = ()  # besides those that cannot be decoded, which `generate` never emits
 
     def __post_init__(self) -> None:
         if not (0 <= self.temperature < math.inf and self.top_k >= 0 and 0 < self.top_p <= 1 and self.seed >= 0):
@@ -75,8 +79,18 @@ class Sampler:
         yield Token(self.draw(self.distribution(logits[-1])), "plain")
 
 
-def _to_host(logits: Tensor) -> np.ndarray:
-    return logits.float().cpu().numpy()
+@functools.cache
+def _undecodable(tokenizer: str | None, vocab_size: int) -> np.ndarray:
+    """A model that was built by hand names no tokenizer, and may mean anything by its ids."""
+    return np.array(Tokenizer(tokenizer).unusable(vocab_size) if tokenizer else [], np.int64)
+
+
+def _to_host(logits: Tensor, model: Objective) -> np.ndarray:
+    """With no chance left for the ids that only pad the vocabulary."""
+    z = logits.float().cpu().numpy()
+    if len(ids := _undecodable(model.cfg.tokenizer, z.shape[-1])):
+        z[..., ids] = -np.inf
+    return z
 
 
 def _to_device(tokens: list[int], device: torch.device) -> Tensor:
@@ -106,7 +120,7 @@ class Drafter:
         new_states = {name: x[:, start:end] for name, x in states.items()}
         for k, h in enumerate(self.model.draft(new_states, ahead, self.cache)):
             self.cached[k] = max(end - k, 0)  # the last k positions read guesses, which may be rejected
-            logits = _to_host(head(h[0, -1]))
+            logits = _to_host(head(h[0, -1]), self.model)
             # Decided before the token is drawn: dropping a drawn token for being unlikely would change q.
             if self.confidence and np.exp(logits - logits.max()).sum() * self.confidence > 1:
                 break
@@ -132,16 +146,23 @@ def _store(passes: list[tuple[int, States]], store: Cache) -> States:
     return so_far
 
 
-@torch.inference_mode()
+@contextmanager
+def decoding(model: Objective, device: torch.device) -> Iterator[None]:
+    """Inference mode is the quicker, but in it autocast would cast every weight again for each token."""
+    mode = torch.no_grad() if torch.is_autocast_enabled(device.type) else torch.inference_mode()
+    with mode, uncompiled(model), without_cudnn_attention():
+        yield
+
+
 def can_draft(model: Objective) -> bool:
     tokens = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    return next(model.draft(model.lm.states(tokens), lambda k: tokens), None) is not None
+    with decoding(model, model.device):
+        return next(model.draft(model.lm.states(tokens), lambda k: tokens), None) is not None
 
 
-@torch.inference_mode()
 def generate(
     model: Objective,
-    prompt: Sequence[int],
+    prompt: str | Sequence[int],
     tokens: int,
     sampler: Sampler,
     draft: int | Literal["auto"] = 0,
@@ -152,19 +173,26 @@ def generate(
     """Up to `tokens` tokens after `prompt`, ending before `stop`. `draft` changes their speed, not their distribution.
 
     "auto" chooses each draft's length, down to none. A draft ends early where its likeliest token has less than
-    `confidence`. A long prompt keeps its end, and a full context keeps its later half.
+    `confidence`. `prompt` is text or ids, and an empty one starts a document. A long prompt keeps its end, and a full
+    context keeps its later half.
     """
     lm, T = model.language_model(head), model.cfg.seq_len
-    context, cache, device = [int(token) for token in prompt[-T:]], Cache(T), lm.head.weight.device
-    pacer = Pacer(draft_costs(model)) if draft == "auto" else None
+    context, cache, device = _as_ids(model, prompt)[-T:], Cache(T), lm.head.weight.device
+    pacer = None
+    if draft == "auto":
+        with decoding(model, device):
+            pacer = Pacer(draft_costs(model))
     drafter = Drafter(model, sampler, LONGEST if draft == "auto" else draft, confidence)
     passes: list[tuple[int, States]] = []  # their states wait here, so that a pass with no draft does no more work
     store = Cache(T)
-    proposals: list[tuple[int, np.ndarray]] = []
+    most = 0  # tokens to draft for the next pass
     while tokens > 0:
-        unseen, before = context[cache.length :] + [token for token, _ in proposals], len(context)
-        states = lm.states(_to_device(unseen, device), cache)
-        for token in sampler.verify(_to_host(lm.head(states[lm.reads][0, -len(proposals) - 1 :])), proposals):
+        with decoding(model, device):  # for one pass, since the caller's code runs at each `yield`
+            proposals = drafter.propose(_store(passes, store), context, most) if most > 0 else []
+            unseen, before = context[cache.length :] + [token for token, _ in proposals], len(context)
+            states = lm.states(_to_device(unseen, device), cache)
+            logits = _to_host(lm.head(states[lm.reads][0, -len(proposals) - 1 :]), model)
+        for token in sampler.verify(logits, proposals):
             if token.id == stop:
                 return
             yield token
@@ -176,7 +204,6 @@ def generate(
         if pacer:
             pacer.record(len(proposals), accepted=len(context) - before - 1)
         most = min(pacer.length() if pacer else drafter.depth, tokens - 1, T - len(context))
-        proposals = drafter.propose(_store(passes, store), context, most) if most > 0 else []
         if len(context) > T:
             context, cache.length = context[-(T // 2) :], 0
             passes.clear()
@@ -185,4 +212,20 @@ def generate(
 
 def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
     """An empty prompt stands for the start of a document."""
+    try:
+        prompt.encode()
+    except UnicodeError as error:
+        raise UserError("the prompt is not valid UTF-8") from error
     return tokenizer.encode(prompt).tolist() or [tokenizer.eot]
+
+
+def _as_ids(model: Objective, prompt: str | Sequence[int]) -> list[int]:
+    cfg, text = model.cfg, prompt if isinstance(prompt, str) else ""
+    try:
+        ids = [] if text else [operator.index(token) for token in prompt]  # type: ignore[arg-type]
+    except TypeError as error:
+        raise UserError("the prompt must be text, or one sequence of token ids") from error
+    ids = ids or prompt_ids(Tokenizer(cfg.tokenizer or "bytes"), text)
+    if outside := [i for i in ids if not 0 <= i < cfg.vocab_size]:
+        raise UserError(f"the prompt has the id {outside[0]}, but this model's ids are 0 to {cfg.vocab_size - 1}")
+    return ids

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from nanofuture.base.ranks import rank, ranks, summed
 from nanofuture.batch import Batch
 from nanofuture.data.corpus import Corpus, TaskCorpus
-from nanofuture.fast.compiling import autocast, uncompiled
+from nanofuture.fast.compiling import autocast_once, uncompiled, without_cudnn_attention
 from nanofuture.infer.decode import Sampler, generate
 from nanofuture.model import Cache, LanguageModel, States
 from nanofuture.objective import Objective
@@ -26,10 +26,12 @@ SAMPLE_TOKENS = 2**14  # what a method's own `evaluate` sees
 @contextmanager
 def evaluating(model: Objective) -> Iterator[None]:
     training = model.training
-    with torch.no_grad(), autocast(model), uncompiled(model):
+    with torch.no_grad(), autocast_once(model), uncompiled(model), without_cudnn_attention():
         model.eval()
-        yield
-        model.train(training)
+        try:
+            yield
+        finally:
+            model.train(training)
 
 
 def validate(model: Objective, corpus: Corpus, tokens: int = 0, head: str = "ntp") -> dict[str, float]:
@@ -123,7 +125,7 @@ def held_out_prompts(model: Objective, corpus: Corpus, n: int) -> list[list[int]
 
 def accepted_per_step(model: Objective, corpus: Corpus, temperature: float, prompts: int = 16) -> float:
     """Tokens gained per verifying pass in real decoding, the verifier's own token included."""
-    sampler = Sampler(temperature, banned=corpus.tokenizer.unusable(model.cfg.vocab_size))
+    sampler = Sampler(temperature)
     budget, steps = min(model.cfg.seq_len // 2, 128), []
     with evaluating(model):
         for prompt in held_out_prompts(model, corpus, prompts):

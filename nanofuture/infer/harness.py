@@ -26,7 +26,6 @@ class Adapter(TemplateLM):
         super().__init__()
         self.model, self.head, self.T = model, head, model.cfg.seq_len
         self.codec = Tokenizer(str(model.cfg.tokenizer))
-        self.banned = self.codec.unusable(model.cfg.vocab_size)
         self.samples = 0  # seeds each one, so that the repeats of pass@k differ
 
     @property
@@ -80,7 +79,7 @@ class Adapter(TemplateLM):
             prompt = prompt[budget - self.T :]
         self.samples += 1
         temperature, top_k, top_p = options.get("temperature", 0.0), options.get("top_k", 0), options.get("top_p", 1.0)
-        sampler = Sampler(temperature, top_k, top_p, self.samples, self.banned)
+        sampler = Sampler(temperature, top_k, top_p, self.samples)
         text = ""
         for piece, _ in continue_text(self.model, self.codec, prompt, budget, sampler, head=self.head):
             text += piece

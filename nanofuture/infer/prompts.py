@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from nanofuture.data.tokenizer import Tokenizer
-from nanofuture.infer.decode import Sampler, Token, generate
+from nanofuture.infer.decode import Sampler, Token, decoding, generate
 from nanofuture.objective import Objective
 
 BACK = 8  # the most tokens that are taken back; " riv" may be " r" and "iv"
@@ -33,7 +33,6 @@ def continue_text(
     return itertools.zip_longest(tokenizer.stream_bytes(parts), itertools.chain(first, again))  # type: ignore[return-value]
 
 
-@torch.inference_mode()
 def heal(
     model: Objective, tokenizer: Tokenizer, prompt: list[int], sampler: Sampler, head: str = "ntp"
 ) -> tuple[list[int], bytes]:
@@ -51,8 +50,9 @@ def heal(
 
     lm, start = model.language_model(head), min(endings)
     context = prompt[:-1] if start else [tokenizer.eot, *prompt[:-1]]  # a first token follows the end of a document
-    h = lm.states(torch.tensor([context], device=lm.head.weight.device))[lm.reads][0, start - len(prompt) :]
-    log_p = lm.head(h).float().log_softmax(-1).cpu().numpy()  # row i predicts position start + i
+    with decoding(model, lm.head.weight.device):
+        h = lm.states(torch.tensor([context], device=lm.head.weight.device))[lm.reads][0, start - len(prompt) :]
+        log_p = lm.head(h).float().log_softmax(-1).cpu().numpy()  # row i predicts position start + i
 
     scores, positions, so_far = np.full(log_p.shape[1], -np.inf), np.zeros(log_p.shape[1], int), 0.0
     for position, row in enumerate(log_p, start):

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nanofuture.base.errors import UserError
 from nanofuture.base.ranks import ranks
 from nanofuture.batch import Batch
-from nanofuture.fast.compiling import autocast
+from nanofuture.fast.compiling import autocast, tf32
 from nanofuture.train.mistakes import as_loss
 
 
@@ -29,7 +29,8 @@ class Run:
         self.batches, self.planned = batches, steps
         self.ddp = None
         if ranks() > 1 and not alone:
-            self.ddp = DistributedDataParallel(objective, broadcast_buffers=False, gradient_as_bucket_view=True)
+            self.ddp = DistributedDataParallel(objective, gradient_as_bucket_view=True)
+            self.ddp.broadcast_buffers = False  # they are constants; torch 2.11 and 2.13 name the argument differently
         self.optimizer: Any = None
         self.under_way: int | None = None
         self.called = False  # whether `model` ran in this step
@@ -48,7 +49,8 @@ class Run:
         parts = self.batches(step).to(self.device).split(self.cfg.micro_batch)
         for part in parts:
             share = len(part) * ranks() / self.cfg.batch_size  # DDP divides by the ranks; rows may be dealt unevenly
-            with self.ddp.no_sync() if self.ddp and part is not parts[-1] else nullcontext():
+            # TF32 is for the forward and backward alone: Muon, validation and a checkpoint's logits need all of fp32.
+            with tf32(self.objective), self.ddp.no_sync() if self.ddp and part is not parts[-1] else nullcontext():
                 yield part, share
 
     def autocast(self) -> AbstractContextManager[Any]:
