@@ -3,17 +3,20 @@
 import gzip
 import json
 import os
+import signal
 import stat
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from methods import OBJECTIVES, every_objective, refusal, same, train
+from methods import OBJECTIVES, ROOT, every_objective, refusal, same, train
 from methods import run as command
 
 import nanofuture as nf
 from hilp import HiLP
+from nanofuture.base.files import sole_writer
 from ncp import NCP
 from ntp import NTP
 
@@ -72,7 +75,7 @@ def test_an_export_matches_ours(script, name, text, tmp_path, request):
         with torch.no_grad():
             same(qwen(torch.tensor([ids])).logits, model.lm(torch.tensor([ids])), 1e-4)
         made = qwen.generate(**theirs(prompt, return_tensors="pt"), max_new_tokens=8, do_sample=False)[0, len(ids) :]
-        tokens = nf.generate(model, ids, 8, nf.Sampler(0, banned=ours.unusable(model.cfg.vocab_size)), stop=ours.eot)
+        tokens = nf.generate(model, ids, 8, nf.Sampler(0), stop=ours.eot)
         assert theirs.decode(made, skip_special_tokens=True) == ours.decode(token.id for token in tokens)
 
 
@@ -108,13 +111,13 @@ def test_an_altered_backbone_is_not_exported(alter, text, tmp_path):
 
 def test_an_export_goes_into_a_mount_and_follows_the_umask(run, tmp_path, monkeypatch):
     (tmp_path / "lost+found").mkdir()
-    rename = os.rename
+    rename = os.replace
 
     def within_the_mount(source, target):
         assert Path(source).is_relative_to(tmp_path) == Path(target).is_relative_to(tmp_path)
         rename(source, target)
 
-    monkeypatch.setattr(os, "rename", within_the_mount)
+    monkeypatch.setattr(os, "replace", within_the_mount)
     before = os.umask(0o027)
     try:
         exported(HiLP, run, tmp_path)
@@ -148,6 +151,62 @@ torch.save([dict(rows), model(**rows).logits], "found.pt")"""
     for prompt, ids, mask, z in zip(TEXTS, rows["input_ids"], rows["attention_mask"].bool(), logits, strict=True):
         assert ids[mask].tolist() == [*ours.encode(prompt).tolist(), ours.eot]
         same(z[mask], model.lm(ids[mask][None])[0], 1e-4)
+
+
+EVERYDAY_USE = """import json, torch, transformers
+tokenizer, model = (c.from_pretrained("hf") for c in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM))
+prompts, rows = ["def f1(x):\\n    x +=", "def", "a <|unused 100256|>"], model.config.vocab_size
+
+def written(texts):
+    batch = tokenizer(texts, padding=True, return_tensors="pt")
+    return model.generate(**batch, max_new_tokens=3, do_sample=False)[:, batch["input_ids"].size(1) :].tolist()
+
+found = dict(version=transformers.__version__, ids=tokenizer(prompts)["input_ids"], prompts=prompts)
+found |= dict(batched=written(prompts), single=[written([prompt])[0] for prompt in prompts])
+pipeline = transformers.pipeline("text-generation", "hf", device="cpu")
+found["length"] = len(pipeline("def", eos_token_id=rows - 1, return_tensors=True)[0]["generated_token_ids"])
+tokenizer.add_tokens(["<new>"])
+model.resize_token_embeddings(len(tokenizer))
+found |= dict(new=tokenizer.encode("<new>"), resized=written(prompts))
+found["loss"] = model(ids := torch.tensor([tokenizer.encode("<new>" + tokenizer.eos_token)]), labels=ids).loss.item()
+print(json.dumps(found))"""
+
+
+@pytest.mark.parametrize(("version", "T"), [("5", 24), ("4", 24), ("4", 20)])
+@pytest.mark.slow
+def test_batches_pipelines_and_new_tokens_work(version, T, text, tmp_path, reference_data):
+    if version == "4" and "NANOFUTURE_TRANSFORMERS_4" not in os.environ:
+        pytest.skip("NANOFUTURE_TRANSFORMERS_4 is not set")
+    flags = dict(tokenizer="cl100k_base", seq_len=T, eval_tokens=T, batch_size=1, tie=True, zero_init=False, lr=0.03)
+    model, ours = train(NTP, text, tmp_path / "run", **flags), nf.Tokenizer("cl100k_base")
+    nf.main(NTP, ["export", str(tmp_path / "run"), str(tmp_path / "hf")])
+    env = os.environ | ({"PYTHONPATH": os.environ["NANOFUTURE_TRANSFORMERS_4"]} if version == "4" else {})
+    found = json.loads(command(sys.executable, "-c", EVERYDAY_USE, cwd=tmp_path, env=env).stdout)
+    assert found["version"][0] == version and found["ids"] == [ours.encode(p).tolist() for p in found["prompts"]]
+    expected = [[token.id for token in nf.generate(model, p, 3, nf.Sampler(0))] for p in found["prompts"]]
+    assert found["batched"] == found["single"] == found["resized"] == expected
+    assert found["length"] == (21 if T == 20 else T)
+    assert found["new"] == [model.cfg.vocab_size] and 0 < found["loss"] < 30  # an id that is not suppressed
+
+
+@pytest.mark.parametrize("moved", [0, 2])
+@pytest.mark.slow
+def test_a_killed_export_can_be_tried_again(moved, run, tmp_path):
+    script = f"""import os, pathlib, signal, nanofuture as nf, hilp
+left = [pathlib.Path.replace] * {moved}
+pathlib.Path.replace = lambda *paths: left.pop()(*paths) if left else os.kill(os.getpid(), signal.SIGKILL)
+nf.main(hilp.HiLP, ["export", {run!r}, {str(tmp_path)!r}])"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == -signal.SIGKILL
+    assert len(list(tmp_path.iterdir())) == 1 + moved
+    (tmp_path / "notes.txt").touch()
+    assert "not an empty folder" in refusal(HiLP, "export", run, tmp_path)
+    (tmp_path / "notes.txt").unlink()
+    with sole_writer(tmp_path / "export.tmp"):  # as if it were still running
+        assert "in use by another process" in refusal(HiLP, "export", run, tmp_path)
+    assert len(list(tmp_path.iterdir())) == 1 + moved
+    qwen, tokens = exported(HiLP, run, tmp_path)[0], torch.tensor([[1, 2]])
+    same(qwen(tokens).logits, nf.load(HiLP, run).lm(tokens), 1e-4)
+    assert "not an empty folder" in refusal(HiLP, "export", run, tmp_path)  # a finished one is never replaced
 
 
 def test_export_refuses(run, text, tmp_path):

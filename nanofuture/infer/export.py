@@ -2,8 +2,7 @@
 
 import json
 import shutil
-import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nanofuture.base.errors import UserError, need
-from nanofuture.base.files import is_empty
+from nanofuture.base.files import is_empty, sole_writer
 from nanofuture.config import Config
 from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.model import EPS, ROPE_BASE, Transformer
@@ -22,6 +21,9 @@ EOS, PAD = "<|end_of_text|>", "<|pad|>"
 # No UTF-8 text holds this byte, so its id can pad. Padding with end-of-text would hide that from a fine-tuning loss.
 PAD_BYTE = b"\xff"
 TOLERANCE = 1e-4  # of the logits' size; rounding gave 3e-7 on the default run
+SCRATCH = "export.tmp"  # inside the folder, since that may be a mount of its own
+# In the order in which they are moved out of it. Without the last, the model does not load.
+FILES = ("model.safetensors", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "config.json")
 
 
 def export(model: Objective, folder: Path) -> None:
@@ -32,22 +34,29 @@ def export(model: Objective, folder: Path) -> None:
         )
     if cfg.qk_norm != "head":
         raise UserError("Qwen3 normalises queries and keys per head; only runs with --qk-norm head can be exported")
-    if not is_empty(folder):
+    scratch = folder / SCRATCH
+    killed = scratch.is_dir() and all(path.name in (SCRATCH, *FILES, "lost+found") for path in folder.iterdir())
+    if not (killed or is_empty(folder)):
         raise UserError(f"{folder} is not an empty folder; choose another")
     need("eval", "transformers")
     made = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # inside it, since it may be a mount of its own
-            _write(model, Path(scratch))
-            _check(model, Path(scratch))
-            for file in Path(scratch).iterdir():
-                file.rename(folder / file.name)
-    except BaseException:
-        if made:
-            with suppress(OSError):
-                folder.rmdir()
-        raise
+    with ExitStack() as once_unlocked, sole_writer(scratch):
+        once_unlocked.callback(_tidy, folder, made)
+        _write(model, scratch)
+        _check(model, scratch)
+        (folder / FILES[-1]).unlink(missing_ok=True)  # or another kill could leave a mixture of two exports that loads
+        for name in FILES:
+            (scratch / name).replace(folder / name)
+
+
+def _tidy(folder: Path, made: bool) -> None:
+    """Leave a whole export, or nothing."""
+    if not (folder / FILES[-1]).exists():
+        for name in FILES:
+            (folder / name).unlink(missing_ok=True)
+    shutil.rmtree(folder / SCRATCH, ignore_errors=True)
+    if made and is_empty(folder):
+        folder.rmdir()
 
 
 def _write(model: Objective, folder: Path) -> None:
@@ -62,9 +71,11 @@ def _write(model: Objective, folder: Path) -> None:
         raise _altered(model, f"its weights do not fit ({str(error).strip():.200})") from error
     pad = next(i for i, text in tokenizer.vocabulary.items() if text == PAD_BYTE)
     unusable = tokenizer.unusable(cfg.vocab_size) or None
-    qwen.generation_config = GenerationConfig(suppress_tokens=unusable, pad_token_id=pad, **ends)
-    qwen.save_pretrained(folder)
-    _tokenizer(tokenizer).save(str(folder / "tokenizer.json"))
+    # transformers 4 takes a limit of 20 for none. 21 also reads no more than the context: the last token is not read.
+    most = 21 if cfg.seq_len == 20 else cfg.seq_len
+    qwen.generation_config = GenerationConfig(suppress_tokens=unusable, pad_token_id=pad, max_length=most, **ends)
+    qwen.save_pretrained(folder, max_shard_size=2**62)  # one file
+    _tokenizer(tokenizer, cfg.vocab_size).save(str(folder / "tokenizer.json"))
 
     # Written here, since transformers 5 would use names that transformers 4 does not know.
     settings = {
@@ -72,6 +83,7 @@ def _write(model: Objective, folder: Path) -> None:
         "bos_token": EOS,
         "eos_token": EOS,
         "pad_token": PAD,
+        "padding_side": "left",  # `generate` goes on from the last position of each sequence in a batch
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         "model_max_length": cfg.seq_len,
@@ -157,7 +169,7 @@ def _weights(model: Objective) -> dict[str, Tensor]:
     return {f"{name}.weight": weight for name, weight in weights.items()}
 
 
-def _tokenizer(tokenizer: Tokenizer) -> Any:
+def _tokenizer(tokenizer: Tokenizer, vocab_size: int) -> Any:
     import tokenizers
     from tokenizers import pre_tokenizers
     from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -168,9 +180,10 @@ def _tokenizer(tokenizer: Tokenizer) -> Any:
     # tiktoken joins whichever neighbours make the token of lowest id, so every way to halve a token is a merge.
     halves = ((token[:cut], token[cut:]) for token in ids for cut in range(1, len(token)))
     merges = [(left, right) for left, right in halves if left in ids and right in ids]
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE(ids | {EOS: tokenizer.eot, PAD: pad}, merges, ignore_merges=True)
-    )
+    # Every embedding gets a token, so that len(tokenizer) counts them and a user's new token gets a new id.
+    # No text is encoded as these, since `letters` spells a space otherwise.
+    ids |= {f"<|unused {i}|>": i for i in tokenizer.unusable(vocab_size)} | {EOS: tokenizer.eot, PAD: pad}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, ignore_merges=True))
     # Oniguruma reads {1,3}+ as a repeat, not as possessive, and $ as the end of any line.
     pattern = tokenizer.encoding._pat_str if tokenizer.encoding else r"[\s\S]"
     pattern = pattern.replace("{1,3}+", "{1,3}").replace("$", r"\z")
