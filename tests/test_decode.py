@@ -290,7 +290,7 @@ def test_tokens_stream_and_leave_the_caller_able_to_train():
     model.lm.norm.register_forward_hook(lambda *_: passes.append(1))
     tokens = nf.generate(model, [1], 10, nf.Sampler())
     next(tokens)
-    assert len(passes) == 1 and torch.is_grad_enabled() and torch.backends.cuda.cudnn_sdp_enabled()
+    assert len(passes) == 1 and torch.is_grad_enabled()
 
 
 @pytest.fixture(scope="module")

@@ -19,8 +19,8 @@ from hilp import HiLP
 from mtp import MTP
 from nanofuture.data.opening import open_corpus
 from nanofuture.fast.compiling import tf32
+from nanofuture.infer import decode, prompts
 from nanofuture.infer.evaluate import validate
-from nanofuture.infer.prompts import heal
 from nanofuture.train import loop, memory
 from nanofuture.train.plan import plan
 from ntp import NTP
@@ -87,29 +87,36 @@ def score_in_the_harness(model):
     Adapter(model).loglikelihood([SimpleNamespace(args=("a", "b"))])
 
 
+def decode_bare(model):
+    for _ in nf.generate(model, [1], 9, nf.Sampler(), "auto"):
+        assert torch.backends.cuda.cudnn_sdp_enabled() and torch.is_grad_enabled()
+
+
 def heal_a_word(model):
     codec = SimpleNamespace(vocabulary={0: b"a", 1: b"ab"}, alphabetical=[(b"a", 0), (b"ab", 1)])
-    heal(model, codec, [0, 0], nf.Sampler())
+    prompts.heal(model, codec, [0, 0], nf.Sampler())
 
 
 @pytest.mark.parametrize(
     ("use", "cudnn"),
     [
         pytest.param(lambda model: fit(model, uneven_batch()), True, id="training"),
-        pytest.param(lambda model: list(nf.generate(model, [1], 9, nf.Sampler(), "auto")), False, id="decoding"),
+        pytest.param(decode_bare, False, id="decoding"),
         pytest.param(lambda model: validate(model, open_corpus("star-2-3"), 16), False, id="a task"),
         pytest.param(heal_a_word, False, id="healing"),
         pytest.param(score_in_the_harness, False, id="the harness", marks=needs_packages("lm_eval")),
     ],
 )
 def test_only_training_may_attend_with_cudnn(use, cudnn, monkeypatch):
-    attention, seen = F.scaled_dot_product_attention, set()
+    attention, decoding, seen = F.scaled_dot_product_attention, decode.decoding, set()
 
     def watched(*args, **options):
         seen.add(torch.backends.cuda.cudnn_sdp_enabled())
         return attention(*args, **options)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    for module in (decode, prompts):
+        monkeypatch.setattr(module, "decoding", lambda model, _: decoding(model, "cuda"))
     use(build(MTP, vocab_size=257, tokenizer="bytes"))
     assert seen == {cudnn} and torch.backends.cuda.cudnn_sdp_enabled()
 

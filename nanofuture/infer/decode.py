@@ -4,9 +4,9 @@ import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -146,17 +146,22 @@ def _store(passes: list[tuple[int, States]], store: Cache) -> States:
     return so_far
 
 
+def decoding(model: Objective, device: str) -> AbstractContextManager[Any]:
+    """The settings for a pass on this kind of device. On a CPU, entering those that it does not need would cost 2%."""
+    # Inference mode is the quicker, but in it autocast would cast every weight again for each token.
+    mode = torch.no_grad() if torch.is_autocast_enabled(device) else torch.inference_mode()
+    return _with_plain_kernels(mode, model) if device == "cuda" or model.cfg.compile else mode
+
+
 @contextmanager
-def decoding(model: Objective, device: torch.device) -> Iterator[None]:
-    """Inference mode is the quicker, but in it autocast would cast every weight again for each token."""
-    mode = torch.no_grad() if torch.is_autocast_enabled(device.type) else torch.inference_mode()
+def _with_plain_kernels(mode: AbstractContextManager[Any], model: Objective) -> Iterator[None]:
     with mode, uncompiled(model), without_cudnn_attention():
         yield
 
 
 def can_draft(model: Objective) -> bool:
     tokens = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    with decoding(model, model.device):
+    with decoding(model, model.device.type):
         return next(model.draft(model.lm.states(tokens), lambda k: tokens), None) is not None
 
 
@@ -178,16 +183,16 @@ def generate(
     """
     lm, T = model.language_model(head), model.cfg.seq_len
     context, cache, device = _as_ids(model, prompt)[-T:], Cache(T), lm.head.weight.device
-    pacer = None
+    kind, pacer = device.type, None
     if draft == "auto":
-        with decoding(model, device):
+        with decoding(model, kind):
             pacer = Pacer(draft_costs(model))
     drafter = Drafter(model, sampler, LONGEST if draft == "auto" else draft, confidence)
     passes: list[tuple[int, States]] = []  # their states wait here, so that a pass with no draft does no more work
     store = Cache(T)
     most = 0  # tokens to draft for the next pass
     while tokens > 0:
-        with decoding(model, device):  # for one pass, since the caller's code runs at each `yield`
+        with decoding(model, kind):  # for one pass, since the caller's code runs at each `yield`
             proposals = drafter.propose(_store(passes, store), context, most) if most > 0 else []
             unseen, before = context[cache.length :] + [token for token, _ in proposals], len(context)
             states = lm.states(_to_device(unseen, device), cache)

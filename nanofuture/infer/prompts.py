@@ -50,7 +50,7 @@ def heal(
 
     lm, start = model.language_model(head), min(endings)
     context = prompt[:-1] if start else [tokenizer.eot, *prompt[:-1]]  # a first token follows the end of a document
-    with decoding(model, lm.head.weight.device):
+    with decoding(model, lm.head.weight.device.type):
         h = lm.states(torch.tensor([context], device=lm.head.weight.device))[lm.reads][0, start - len(prompt) :]
         log_p = lm.head(h).float().log_softmax(-1).cpu().numpy()  # row i predicts position start + i
 
