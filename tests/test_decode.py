@@ -340,6 +340,15 @@ def test_a_tasks_answers_come_from_the_head_that_was_asked_for(tmp_path, capsys)
     assert answers[0] != answers[1]
 
 
+def test_greedy_sampling_is_in_fp32_where_the_default_is_bf16(run, monkeypatch):
+    seen = []
+    monkeypatch.setattr("nanofuture.cli.opening.machine_flags", lambda _: {"device": "cpu", "dtype": "bfloat16"})
+    monkeypatch.setattr("nanofuture.cli.sample.print_sample", lambda model, *_, **__: seen.append(model.cfg.dtype))
+    for words in ([], ["--temperature", "0"], ["--temperature", "0", "--dtype", "bfloat16"]):
+        nf.main(HiLP, ["sample", run, *words])
+    assert seen == ["bfloat16", "float32", "bfloat16"]
+
+
 def test_sample_refuses(run, text, tmp_path):
     for flags in (
         ["--top-p", "0"],

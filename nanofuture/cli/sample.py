@@ -36,7 +36,7 @@ def sample_command(cls: type[Objective], parser: Parser, argv: list[str]) -> Non
     """Print a prompt and its continuation."""
     parser.add_argument("--prompt", default="", help="unset: the start of a document, or a task's test prompts")
     parser.add_argument("--tokens", type=int, default=400, help="the most to add (default: 400)")
-    parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (default: 0.8)")
+    parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy, in float32 (default: 0.8)")
     parser.add_argument("--top-k", type=int, default=0, help="keep only this many likeliest tokens")
     parser.add_argument("--top-p", type=float, default=1.0, help="keep only the likeliest tokens that reach this mass")
     parser.add_argument("--seed", type=int, default=0)
@@ -49,6 +49,8 @@ def sample_command(cls: type[Objective], parser: Parser, argv: list[str]) -> Non
     model.cfg.require(args.tokens >= 0, "--tokens must be at least 0")
     model.cfg.require(0 <= args.confidence <= 1, "--confidence must be between 0 and 1")
     model.cfg.require(not args.draft or can_draft(model), f"{args.run} has no parts that draft; leave --draft out")
+    if args.temperature == 0 and not args.dtype:  # bf16 logits often tie, so drafting would change the text
+        model.cfg.dtype = "float32"
     options = {name: getattr(args, name) for name in ("draft", "confidence", "head")}
     if not args.prompt and find_task(model.cfg.data):
         print_answers(model, **options)
