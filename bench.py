@@ -182,11 +182,11 @@ def time_decoding(source: str, flags: Flags, settings: list[tuple[float, Any, fl
         corpus = corpus_of(model.cfg)
     model.to(device := pick_device(flags["device"])).cfg.dtype = flags["dtype"]
     settings = [s for s in settings if not s[1] or can_draft(model)]
-    banned, totals = corpus.tokenizer.unusable(model.cfg.vocab_size), {s: [0.0, 0, 0] for s in settings}
+    totals = {s: [0.0, 0, 0] for s in settings}
     with evaluating(model):
         for i, prompt in enumerate([[0], *held_out_prompts(model, corpus, prompts)]):
             for temperature, draft, confidence in settings:
-                sampler, start = nf.Sampler(temperature, seed=i, banned=banned), measure.clock(device)
+                sampler, start = nf.Sampler(temperature, seed=i), measure.clock(device)
                 made = list(
                     nf.generate(model, prompt, min(model.cfg.seq_len - len(prompt), 96), sampler, draft, confidence)
                 )

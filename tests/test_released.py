@@ -65,8 +65,19 @@ def test_its_flags_train_anew_to_the_same_losses(release, run, source, copy):
     flags = json.loads(Path(run, "config.json").read_text())["flags"]
     if flags["data"] == "text":
         flags["data"] = "shards"  # the same tokens; only a stored run is promised its split of the text
-    nf.train(objective(release, run, source), **flags | {"out": "anew", "stop_at": None})
+    nf.train(objective(release, run, source), **flags | {"out": "anew", "stop_at": None, "first_batch": 0})
     check_log("anew", EXPECTED[release, run])
+
+
+def test_a_switch_that_was_stored_as_a_string_stays_on_but_a_new_one_means_what_it_says(text, tmp_path):
+    cls, config = OBJECTIVES["ntp"], tmp_path / "a/config.json"
+    train(cls, text, tmp_path / "a", tie=True)
+    config.write_text(config.read_text().replace('"tie": true', '"tie": "false"'))
+    assert nf.load(cls, tmp_path / "a").cfg.tie is True
+    with pytest.raises(nf.UserError, match="already holds a run"):
+        train(cls, text, tmp_path / "a", resume="false")
+    cfg = train(cls, text, tmp_path / "b", tie="false", lr="1e-3").cfg
+    assert (cfg.tie, cfg.lr) == (False, 0.001)
 
 
 def test_a_stored_run_keeps_its_split_and_its_reading_of_tables(tmp_path):
@@ -116,5 +127,7 @@ def test_a_task_brings_the_same_defaults(case, source):
     script, task, size = case.split()
     cfg = plan(objective(LATEST, script.replace("fsp", "bow"), source), dict(data=task, size=size, device="cpu"))[0]
     computed = {"mtp_weight": 1.0} if script == "mtp" and source == "today's" else {}  # None stood for that
+    if (script, task, source) == ("mtp", "star-2-2", "today's"):
+        computed["future_tokens"] = 3  # the fourth head had no target
     computed["data_rules"] = cfg.data_rules  # a new run takes the newest, and a task reads no text
     assert (ON_TASKS[case] | computed).items() <= asdict(cfg).items()

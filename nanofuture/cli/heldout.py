@@ -11,10 +11,11 @@ from typing import Any
 from nanofuture.base.errors import UserError, notice
 from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus, TaskCorpus
-from nanofuture.data.files import assign, find_files, identity, listed
+from nanofuture.data.files import find_files, identity, listed
 from nanofuture.data.opening import open_corpus, open_whole
 from nanofuture.train.folder import RunFolder
 from nanofuture.train.settings import corpus_of
+from nanofuture.train.stored import how_to_read
 
 
 def to_score(cfg: Config, run: str, data: str | None, split: str | None, encoding: str | None) -> Corpus:
@@ -81,5 +82,6 @@ def _trained_files(run: str, data: str) -> list[Path]:
                 described = json.loads(meta.read_bytes())
                 sources, held = described["sources"], described.get("val_sources", [])
             there = [[Path(name) for name in names if name and Path(name).exists()] for names in (sources, held)]
-            trained |= {identity(file) for file in assign(there[0], there[1]).train}
+            rules = how_to_read(Config(data_rules=info["flags"]["data_rules"]))["rules"]
+            trained |= {identity(file) for file in rules.assign(there[0], there[1]).train}
     return [file for file in find_files(Path(data)) if identity(file) in trained] if Path(data).exists() else []

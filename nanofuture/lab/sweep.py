@@ -51,7 +51,7 @@ def check(schedule: Schedule) -> None:
             Config.require(name not in typed | own, f"a sweep sets {spelled(name)} itself; see --help for --seeds")
         if experiment.equal and ("steps" in schedule.axes["", label] or ("steps" in own and entry is not first)):
             raise UserError(f"--equal sets the steps of {label}; leave out its --steps, or --equal")
-        scored = [(Path(c.val_data or c.data).resolve(), c.eval_tokens) for c in (base, cfg)]
+        scored = [(Path(c.val_data or c.data).resolve(), c.eval_tokens, c.data_rules) for c in (base, cfg)]
         Config.require(
             scored[0] == scored[1],
             f"{label} and {schedule.first} would be scored on different text; "

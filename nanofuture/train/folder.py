@@ -20,7 +20,7 @@ from nanofuture.data.tasks import find_task
 from nanofuture.objective import Objective
 from nanofuture.train import provenance
 from nanofuture.train.mistakes import build
-from nanofuture.train.stored import BEFORE_THE_FLAG
+from nanofuture.train.stored import as_it_behaved
 
 FORMAT = 1
 SCHEDULE = ("steps", "lr", "clip", "warmup", "decay", "warmup_from")  # what may change the updates in mid-run
@@ -85,7 +85,7 @@ class RunFolder:
             if above.config.exists() and above.describe()["script"] == script:
                 raise UserError(f"{self.folder} holds a {objective}, as one stage of {self.folder.parent}; open that")
             raise UserError(f"{self.folder} was trained with {objective}, not {cls.__name__}; open it with {script}")
-        flags = BEFORE_THE_FLAG | info["flags"]
+        flags = as_it_behaved(info["flags"])
         if "cwd" in info and Path(info["cwd"]) != Path.cwd():  # its relative paths began in another folder
             for name in ("data", "val_data", "init_from"):
                 if (path := flags.get(name)) and not is_built_in(path) and os.path.exists(Path(info["cwd"], path)):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from nanofuture.base.errors import UserError
+from nanofuture.base.flags import kinds
 from nanofuture.config import CLASSIC, Config
 from nanofuture.data import files, names, sources, splits
 from nanofuture.data.opening import RULES, Rules
@@ -25,6 +26,12 @@ from nanofuture.model import Transformer
 # How a run behaved whose config.json lacks one of the shared flags, where that is not the default.
 BEFORE_THE_FLAG = {"data_rules": 1} | CLASSIC
 RELEASED_LOGITS = [-0.874225, -0.449259, -0.691437, -0.174158]  # what 9b526c8 gives for the model below
+
+
+def as_it_behaved(flags: dict[str, Any]) -> dict[str, Any]:
+    """A run's stored flags, with those that it lacks. 9b526c8 stored `tie="false"` as given, and took it for True."""
+    switches = [f.name for f, kind in kinds(Config) if kind.item is bool and isinstance(flags.get(f.name), str)]
+    return BEFORE_THE_FLAG | flags | {name: bool(flags[name]) for name in switches}
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ import torch
 
 from nanofuture.base.errors import UserError, notice, out_of_memory
 from nanofuture.base.files import sole_writer, write_atomically
-from nanofuture.base.flags import plain, spelled
+from nanofuture.base.flags import spelled
 from nanofuture.base.ranks import from_first_rank, rank, ranks, summed
 from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
@@ -25,7 +25,7 @@ from nanofuture.train.recording import StoredRun
 
 def train(cls: type[M], **flags: Any) -> M:
     """Train as the command line would with these flags. The run's folder is the result's `cfg.out`."""
-    flags = {name: plain(value) for name, value in flags.items()}
+    flags = cls.config_class().given(flags)
     with process_group(flags.get("device")):
         while True:
             cfg, corpus = plan(cls, flags)
