@@ -68,9 +68,9 @@ class Peer(nf.Objective):
         super().__init__(cfg)
         self.is_qwen = name == "qwen3"
         if self.is_qwen:
-            from nanofuture.infer.export import qwen_like
+            from nanofuture.infer.export import transformers_like
 
-            self.lm = qwen_like(cfg)
+            self.lm = transformers_like(cfg)
         else:
             gpt = runpy.run_path(name)
             shape = dict(n_layer=cfg.layers, n_head=cfg.heads, n_embd=cfg.width, bias=False)

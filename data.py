@@ -81,7 +81,7 @@ def wanted(
 
 
 def tokenised(pieces: Iterator[tuple[Piece, Place]], tokenizer: Tokenizer, workers: int) -> Iterator[Encoded]:
-    """In order, with a bounded amount in flight. Threads suffice, since tiktoken releases the GIL."""
+    """In order, with a bounded amount in flight. Threads suffice, since the tokenizers release the GIL."""
 
     def next_job() -> list[tuple[Piece, Place]]:
         job, size = [], 0
@@ -108,7 +108,7 @@ def write_shards(
 ) -> list[ShardWriter]:
     """Sets `full` once training has `max_tokens`, and records the progress after each whole shard of it."""
     train, val = (ShardWriter(out, split, tokenizer.dtype, progress.saved.get(split)) for split in ("train", "val"))
-    eot, total = np.array([tokenizer.eot], tokenizer.dtype), None if math.isinf(max_tokens) else max_tokens
+    total = None if math.isinf(max_tokens) else max_tokens
     bar = tqdm(total=total, initial=train.tokens, unit=" tokens", unit_scale=True, mininterval=0.5)
     with closing(train), closing(val), bar:
         for piece, place, ids in pieces:
@@ -117,8 +117,8 @@ def write_shards(
             kept = ids if len(ids) <= room else ids[: int(room)]
             writer.write(kept)
             writer.bytes += len(piece.text.encode()) if kept is ids else int(tokenizer.lengths[kept].sum())
-            if piece.closes and len(ids) < room:
-                writer.write(eot)
+            if piece.closes and len(ids) + len(tokenizer.separator) <= room:
+                writer.write(tokenizer.separator)
             bar.update(train.tokens - before)
             if train.tokens >= max_tokens:
                 full.set()
@@ -178,6 +178,7 @@ def prepare(
                 waiting = [file for file in waiting if not file.is_relative_to(source)]
         pieces = tokenised(wanted(train, held, rest, progress, full), tokenizer, workers or os.cpu_count() or 1)
         writers = write_shards(pieces, out, tokenizer, max_tokens, full, progress)
+        tokenizer.keep_in(out)
         write_meta(out, tokenizer.name, writers, sources=sources, **({"val_sources": val} if val else {}))
         marker.unlink()
     return writers
@@ -187,7 +188,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = Parser(description=__doc__)
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help=f"a file, a folder, or one of {', '.join(NAMES)}")
     parser.add_argument("--out", type=Path, required=True, help="a new or empty folder, or an unfinished one")
-    parser.add_argument("--tokenizer", default="gpt2", help="bytes, cl100k_base or any tiktoken name (default: gpt2)")
+    parser.add_argument("--tokenizer", default="gpt2", help="bytes, a tiktoken name or a model (default: gpt2)")
     parser.add_argument("--val", nargs="+", action="extend", default=[], metavar="SOURCE", help="validate on these")
     parser.add_argument(
         "--field",

@@ -193,7 +193,7 @@ class HiLP(nf.Objective):
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         self.lm = nf.Transformer(cfg)  # the backbone: all that ordinary sampling needs
-        self.dynamics = LowerDynamics(cfg)
+        self.dynamics = nf.standardised(LowerDynamics(cfg), cfg)  # unchanged, except on a pretrained model
         self.swa = SWA(cfg)
         self.upper_dynamics = UpperDynamics(cfg)
         self.combine, width = combiner(cfg)  # this and the next line are p_rho

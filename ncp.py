@@ -65,6 +65,7 @@ class Config(nf.Config):
     future_tokens: int = nf.flag(1, "above 1, adds multi-token prediction heads as in mtp.py", least=1)
     mtp_weight: float = nf.flag(1.0, "weight of each of those heads' losses")
     concept_gate: bool = nf.flag(False, "let those heads read the predicted concept")
+    graft: bool = nf.flag(False, "start as the plain backbone; --init-from a model without concepts turns it on")
     adapt: Literal["vq", "lora", "full"] = nf.flag(
         "full", "with --init-from: train the quantiser, low-rank adapters, or everything", inherited=False
     )
@@ -76,6 +77,11 @@ class Config(nf.Config):
         self.require(self.width % (self.codebooks or self.heads) == 0, "--width must be a multiple of --codebooks")
         self.require(self.future_tokens > 1 or not self.concept_gate, "--concept-gate needs --future-tokens above 1")
         self.require(self.adapt == "full" or self.init_from, f"--adapt {self.adapt} needs --init-from RUN")
+        self.require(self.residuals != "attnres" or not self.graft, "attnres cannot start as the plain backbone")
+
+    @classmethod
+    def init_defaults(cls, script: str, flags: dict[str, Any]) -> dict[str, Any]:
+        return {"graft": "--concept-size" not in script or "--graft" in script}  # that run's script, with its flags
 
 
 # Part 1: the model.
@@ -164,6 +170,7 @@ class Quantiser(nn.Module):
 class ConceptLM(nf.Transformer):
     """The backbone, whose first half encodes and whose second half decodes, with the concept module between them."""
 
+    added = ("concept_blocks", "concept_norm", "quantiser", "a", "encoder_links", "concept_links", "decoder_links")
     has_crcs: bool  # see part 3
 
     def __init__(self, cfg: Config) -> None:
@@ -175,6 +182,9 @@ class ConceptLM(nf.Transformer):
         self.quantiser = Quantiser(cfg)
         self.a = nn.Parameter(torch.tensor(0.1))
         add_connections(self, cfg)  # b, and the weights of part 3
+        self.graft = cfg.graft
+        if cfg.graft:
+            start_as_identity(self)  # see part 5
 
     def states_and_concepts(
         self,
@@ -212,7 +222,8 @@ class ConceptLM(nf.Transformer):
         # Inject. The decoder reads the encoder's output plus the latest prediction, and is reminded after each block.
         latest_c_hat = chunks.spread(c_hat)  # (B, T, D)
         concept = LN(latest_c_hat)
-        r = LN(y) + self.a * concept  # (B, T, D)
+        r = y if self.graft else LN(y)  # a decoder that was trained without concepts expects y itself
+        r = r + self.a * concept  # (B, T, D)
         r = extra.start("decoder", r)
         for block in decoder:
             z = r  # as in every script, z ends up as the input of the last block
@@ -524,6 +535,13 @@ def add_ablations(model: NCP, cfg: Config) -> None:
         model.lm.quantiser.requires_grad_(True)
     if cfg.adapt == "lora":
         nf.add_lora(model.lm, parameters=sum(p.numel() for p in model.lm.quantiser.parameters()))
+
+
+def start_as_identity(lm: ConceptLM) -> None:
+    """--graft: a, b and the CRCs start at 0, so that the model computes what its backbone alone would."""
+    for name, p in lm.named_parameters():
+        if name == "a" or (name.startswith("decoder_links") and name.endswith(("injection", "scale"))):
+            nn.init.zeros_(p)
 
 
 def head_state(model: NCP, i: int, states: nf.States, cache: nf.Cache | None = None) -> Tensor:

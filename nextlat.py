@@ -136,7 +136,8 @@ class NextLat(nf.Objective):
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         self.lm = nf.Transformer(cfg)  # the backbone: all that ordinary sampling needs
-        self.dynamics = MLPDynamics(cfg) if cfg.combine == "mlp" else Dynamics(cfg)
+        dynamics = MLPDynamics(cfg) if cfg.combine == "mlp" else Dynamics(cfg)
+        self.dynamics = nf.standardised(dynamics, cfg)  # unchanged, except on a pretrained model
         self.aux_lr = cfg.latent_lr  # the learning rate of everything outside `lm`
 
     def forward(self, batch: nf.Batch) -> nf.Loss:

@@ -13,6 +13,7 @@ from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
 from nanofuture.data.tasks import Task
 from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.infer.batched import generate_batch
 from nanofuture.infer.decode import Sampler, generate
 from nanofuture.infer.evaluate import latent_health
 from nanofuture.infer.inspection.view import View
@@ -32,7 +33,8 @@ from nanofuture.model import (
 )
 from nanofuture.objective import Ahead, Loss, Objective
 from nanofuture.optim import Optimizer, clip_gradients, schedule
-from nanofuture.train.folder import load, progress
+from nanofuture.train.freezing import standardised
+from nanofuture.train.loading import load, progress
 from nanofuture.train.loop import Run
 from nanofuture.train.lora import add_lora
 from nanofuture.train.scripts import build_lm
@@ -41,7 +43,7 @@ from nanofuture.train.training import train, train_first
 __all__ = [
     "Ahead", "Batch", "Block", "Cache", "Config", "Corpus", "LanguageModel", "Loss", "Objective", "Optimizer",
     "RMSNorm", "Run", "Sampler", "States", "SwiGLU", "Task", "Tokenizer", "Transformer", "Unembedding", "UserError",
-    "View", "add_lora", "build_lm", "clip_gradients", "flag", "generate", "inspect", "latent_health", "linear", "load",
-    "look_ahead", "main", "masked_mean", "notice", "position_ids", "progress", "rope_angles", "rotate", "schedule",
-    "shift", "train", "train_first", "with_gradients",
+    "View", "add_lora", "build_lm", "clip_gradients", "flag", "generate", "generate_batch", "inspect", "latent_health",
+    "linear", "load", "look_ahead", "main", "masked_mean", "notice", "position_ids", "progress", "rope_angles",
+    "rotate", "schedule", "shift", "standardised", "train", "train_first", "with_gradients",
 ]  # fmt: skip

@@ -4,7 +4,7 @@ A flag's value is settled in this order, and a later one wins:
 
     1. the default, here or in the script
     2. the size                          `Config(size="1b")` applies it
-    3. the task, then --init-from's run  train/settings.py adds these
+    3. the task, --init-from, --freeze   train/settings.py adds these
     4. what the user typed
 
 A default that depends on other flags is left as None, and `__post_init__` computes it from their final values.
@@ -39,18 +39,22 @@ SIZES: dict[str, dict[str, Any]] = {
         _GPU, layers=24, width=1536, ffn=6656, heads=16, kv_heads=8, seq_len=8192, vocab_size=100_352,
         batch_size=64, micro_batch=2, steps=190_735, lr=4e-4,  # 100B tokens
     ),
+    "pretrained": dict(  # a short fine-tuning run; --init-from brings the shape
+        optimizer="adamw", lr=2e-5, added_lr=3e-4, warmup=0.1, weight_decay=0.0, seq_len=128,
+        batch_size=8, micro_batch=8, steps=50, eval_every=0, eval_tokens=2**13, save_every=500,
+    ),
 }  # fmt: skip
 GPU_SIZES = ("124m", "350m", "1b")
 
 
 @dataclass
 class Config(Flags):
-    size: Literal["tiny", "small", "124m", "350m", "1b"] = flag("tiny", "sets the shape, batch and schedule")
+    size: Literal["tiny", "small", "124m", "350m", "1b", "pretrained"] = flag("tiny", "the shape, batch and schedule")
     data: str = flag("stdlib", "stdlib (Python's source), a text file or folder, token shards, star-D-L or siblings-K")
-    tokenizer: str | None = flag(None, "bytes or a tiktoken name; unset: bytes for text, gpt2 for others' shards")
+    tokenizer: str | None = flag(None, "bytes, a tiktoken name or a model; unset: bytes, or the shards' own")
     out: str | None = flag(None, "the run's folder; unset: a fresh one under runs/")
     resume: bool = flag(False, "continue the run in --out, or else this objective's latest under runs/")
-    init_from: str | None = flag(None, "start from this run's shape, weights and data")
+    init_from: str | None = flag(None, "start from a run, or from a Llama or Qwen3 model's Hub name or folder")
     seed: int = flag(0, "for the weights and the order of the data", most=2**63 - 1)
 
     layers: int = flag(4, "transformer blocks", least=1)
@@ -58,7 +62,7 @@ class Config(Flags):
     ffn: int = flag(384, "the width inside each SwiGLU", least=1)
     heads: int = flag(4, "query heads", least=1)
     kv_heads: int = flag(2, "key and value heads", least=1)
-    qk_norm: Literal["head", "layer"] = flag("head", "normalise queries and keys per head, or across heads")
+    qk_norm: Literal["head", "layer", "none"] = flag("head", "normalise queries and keys per head, or across heads")
     seq_len: int = flag(128, "T, the context in tokens", least=2)
     vocab_size: int = flag(257, "V; follows the data's tokenizer unless given", least=2)
 
@@ -85,6 +89,14 @@ class Config(Flags):
     _: KW_ONLY
     tie: bool = flag(False, "one matrix embeds and predicts; otherwise the head is its own, and starts at zero")
     zero_init: bool = flag(True, "blocks start by changing nothing; otherwise their weights start as GPT-2's")
+    head_dim: int | None = flag(None, "C, the channels in one attention head; unset: --width / --heads", least=2)
+    norm_eps: float = flag(1e-6, "keeps RMSNorm from dividing by zero")
+    rope_base: float = flag(10_000.0, "the larger, the more slowly RoPE's slowest channels turn", least=1)
+    max_context: int = flag(0, "the context when sampling, if that is longer than --seq-len")
+    freeze: bool = flag(False, "with --init-from: train only what the objective adds to the backbone")
+    added_lr: float | None = flag(None, "peak learning rate of those parts, unless the script sets one; unset: --lr")
+    draft_vocab: int = flag(4096, "with --freeze: train and draft over this many commonest tokens; 0 for all")
+    state_cache: float = flag(4.0, "with --freeze: the most GB of the backbone's states that are kept for reuse")
     split_qkv: bool = flag(True, "Muon takes the queries', keys' and values' weights as separate matrices")
     muon_momentum: float = flag(0.9, "how slowly Muon's running mean of the gradient forgets", most=1)
     val_data: str | None = flag(None, "validate on this text or these shards; unset: on a part of --data")
@@ -110,10 +122,16 @@ class Config(Flags):
         super().__post_init__()
         self.require(self.width % (2 * self.heads) == 0, "--width must be a multiple of twice --heads")
         self.require(self.heads % self.kv_heads == 0, "--heads must be a multiple of --kv-heads")
+        self.require((self.head_dim or 0) % 2 == 0, "--head-dim must be even: RoPE turns channels in pairs")
 
     @classmethod
     def task_defaults(cls, task: Any, size: str) -> dict[str, Any]:
         """What a script's own flags should default to on an nf.Task, such as --data star-2-4."""
+        return {}
+
+    @classmethod
+    def pretrained_defaults(cls, frozen: bool) -> dict[str, Any]:
+        """What a script's own flags should default to on a pretrained model, with or without --freeze."""
         return {}
 
     @classmethod

@@ -14,6 +14,7 @@ from nanofuture.batch import shares
 from nanofuture.config import Config
 from nanofuture.fast.chunked import Chunker, Logits, Term, precise
 from nanofuture.fast.gradients import KnownGradients
+from nanofuture.fast.packed import when_decoding
 
 PerPosition = Callable[..., Tensor]  # from logits, (n, V), and any targets, to n losses
 
@@ -52,7 +53,8 @@ class Unembedding(nn.Module):
         self.chunker = Chunker(cfg.logit_chunk, cfg.vocab_size, width)
 
     def forward(self, h: Tensor) -> Tensor:
-        return F.linear(h, self.weight)
+        linear = when_decoding(F.linear, self.weight)  # the same function, with a faster kernel on some CPUs
+        return linear(h, self.weight)
 
     def frozen(self, h: Tensor) -> Tensor:
         """The same logits, but their gradient reaches h alone, and not this head."""

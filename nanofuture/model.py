@@ -20,8 +20,6 @@ from nanofuture.fast.norm import quicker
 from nanofuture.fast.products import Linear
 from nanofuture.losses import Unembedding
 
-EPS = 1e-6  # keeps RMSNorm from dividing by zero
-ROPE_BASE = 10_000.0
 States = dict[str, Tensor]  # each (B, T, D): "h" is the output of the final norm, "z" the input of the last block
 
 
@@ -54,8 +52,9 @@ def linear(inputs: int, outputs: int, std: float = 0.02) -> nn.Linear:
 class RMSNorm(nn.Module):
     """Root-mean-square norm, x / sqrt(mean(x^2)) * weight: LayerNorm without the centring."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, eps: float = Config.norm_eps) -> None:
         super().__init__()
+        self.eps = eps
         self.weight = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -63,7 +62,7 @@ class RMSNorm(nn.Module):
         if weight.dtype != x.dtype:  # under mixed precision
             weight = weight.to(x.dtype)
         norm = quicker(F.rms_norm)  # the same function, with a faster kernel on a CPU; any other is left as it is
-        return norm(x, weight.shape, weight, eps=EPS)
+        return norm(x, weight.shape, weight, eps=self.eps)
 
 
 class SwiGLU(nn.Module):
@@ -91,9 +90,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None and S == T, enable_gqa=group > 1)
 
 
-def rope_angles(positions: Tensor, C: int) -> tuple[Tensor, Tensor]:
+def rope_angles(positions: Tensor, C: int, base: float = Config.rope_base) -> tuple[Tensor, Tensor]:
     """The cosines and signed sines that `rotate` needs, each (..., T, 1, C), for position ids (..., T)."""
-    frequencies = ROPE_BASE ** (-torch.arange(0, C, 2, device=positions.device) / C)  # (C/2,)
+    frequencies = base ** (-torch.arange(0, C, 2, device=positions.device) / C)  # (C/2,)
     angles = positions[..., None, None] * frequencies  # (..., T, 1, C/2)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
@@ -116,14 +115,16 @@ class Attention(nn.Module):
 
     def __init__(self, cfg: Config, out_std: float, std: float = 0.02) -> None:
         super().__init__()
-        self.head_dim = C = cfg.width // cfg.heads
+        self.head_dim = C = cfg.head_dim or cfg.width // cfg.heads
         self.heads = [cfg.heads, cfg.kv_heads, cfg.kv_heads]  # of q, k and v
         self.qkv = linear(cfg.width, sum(self.heads) * C, std)
-        self.out = linear(cfg.width, cfg.width, out_std)
-        self.per_head = cfg.qk_norm == "head"
-        self.q_norm = RMSNorm(C if self.per_head else cfg.heads * C)
-        self.k_norm = RMSNorm(C if self.per_head else cfg.kv_heads * C)
-        cos, sin = rope_angles(torch.arange(cfg.seq_len), C)  # for the usual positions, each (T, 1, C)
+        self.out = linear(cfg.heads * C, cfg.width, out_std)
+        self.qk_norm, self.rope_base = cfg.qk_norm, cfg.rope_base
+        if cfg.qk_norm != "none":  # Llama has none
+            self.q_norm = RMSNorm(C if cfg.qk_norm == "head" else cfg.heads * C, cfg.norm_eps)
+            self.k_norm = RMSNorm(C if cfg.qk_norm == "head" else cfg.kv_heads * C, cfg.norm_eps)
+        usual_positions = torch.arange(max(cfg.seq_len, min(cfg.max_context, 1024)))
+        cos, sin = rope_angles(usual_positions, C, cfg.rope_base)  # each (positions, 1, C)
         self.register_buffer("cos", cos, persistent=False)
         self.register_buffer("sin", sin, persistent=False)
 
@@ -131,17 +132,17 @@ class Attention(nn.Module):
         B, T, _ = x.shape
         qkv = self.qkv(x).view(B, T, -1, self.head_dim)
         q, k, v = qkv.split(self.heads, dim=2)  # each (B, T, its heads, C)
-        if self.per_head:  # normalising q and k keeps the scores from growing without bound
+        if self.qk_norm == "head":  # normalising q and k keeps the scores from growing without bound
             q = self.q_norm(q)
             k = self.k_norm(k)
-        else:  # --qk-norm layer: over all heads at once
+        elif self.qk_norm == "layer":  # over all heads at once
             q = self.q_norm(q.flatten(2)).view_as(q)
             k = self.k_norm(k.flatten(2)).view_as(k)
-        if positions is None:
-            start = cache.length if cache else 0
+        start = cache.length if cache else 0
+        if positions is None and start + T <= len(self.cos):
             cos, sin = self.cos[start : start + T], self.sin[start : start + T]
         else:
-            cos, sin = rope_angles(positions, self.head_dim)
+            cos, sin = rope_angles(position_ids(x, cache, positions), self.head_dim, self.rope_base)
         q = rotate(q, cos, sin).to(v.dtype)
         k = rotate(k, cos, sin).to(v.dtype)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, heads, T, C)
@@ -160,9 +161,9 @@ class Block(nn.Module):
             std, out_std = cfg.width**-0.5, 0.0
         else:  # as in GPT-2: the stream's variance does not grow with depth
             std, out_std = 0.02, 0.02 / (2 * cfg.layers) ** 0.5
-        self.attention_norm = RMSNorm(cfg.width)
+        self.attention_norm = RMSNorm(cfg.width, cfg.norm_eps)
         self.attention = Attention(cfg, out_std, std)
-        self.mlp_norm = RMSNorm(cfg.width)
+        self.mlp_norm = RMSNorm(cfg.width, cfg.norm_eps)
         self.mlp = SwiGLU(cfg.width, cfg.ffn, cfg.width, out_std, std)  # cfg.ffn: the width inside it
         self.recompute = cfg.recompute
 
@@ -212,6 +213,8 @@ class LanguageModel(nn.Module):
 class Transformer(LanguageModel):
     """`mask` and `positions` are as in `Block`."""
 
+    added: tuple[str, ...] = ()  # an objective's own attributes: --init-from may lack them, --freeze trains them
+
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.head = Unembedding(cfg, cfg.width)  # nanoGPT's lm_head
@@ -222,7 +225,7 @@ class Transformer(LanguageModel):
             self.embed = nn.Embedding(cfg.vocab_size, cfg.width)  # with entries of size 1
             nn.init.zeros_(self.head.weight)
         self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.layers))
-        self.norm = RMSNorm(cfg.width)
+        self.norm = RMSNorm(cfg.width, cfg.norm_eps)
 
     def embed_input(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """What the first block reads, (B, T, D), in all six scripts.
@@ -263,3 +266,9 @@ class Transformer(LanguageModel):
         if every_layer:
             states["layers"] = torch.stack([*layers, z, x])
         return states
+
+
+def backbone_of(lm: nn.Module) -> list[nn.Parameter]:
+    """The weights of a language model, without those that an objective has added to it."""
+    added = getattr(lm, "added", ())
+    return [p for name, p in lm.named_parameters() if name.partition(".")[0] not in added]

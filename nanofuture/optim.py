@@ -11,7 +11,7 @@ from nanofuture.config import Config
 from nanofuture.fast.compiling import autocast
 from nanofuture.fast.optim import fused_adamw, is_adamw, quickest_form, worth_fusing
 from nanofuture.losses import Unembedding
-from nanofuture.model import Attention, Transformer
+from nanofuture.model import Attention, Transformer, backbone_of
 
 BETAS = (0.9, 0.95)  # AdamW: how slowly its running means of the gradient, and of its square, forget
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # a, b and c in `orthogonalise`
@@ -92,7 +92,7 @@ class Optimizer:
     def __init__(self, model: Any) -> None:
         self.model, self.cfg = model, model.cfg
         cfg = model.cfg
-        modules, backbone = list(model.modules()), set(model.lm.parameters())
+        modules, lm, backbone = list(model.modules()), set(model.lm.parameters()), set(backbone_of(model.lm))
         embeddings = {m.weight for m in modules if isinstance(m, nn.Embedding | Unembedding)}
         untied = {m.embed.weight for m in modules if isinstance(m, Transformer) and not cfg.tie}
         # Each matrix, and the shape of the pieces in which Muon takes it.
@@ -106,9 +106,11 @@ class Optimizer:
         # The names of the parameters that share a peak rate, a weight decay and, if they take Muon, a piece's shape.
         self.groups: dict[tuple[float, float, Shape | None], list[str]] = defaultdict(list)
         for name, p in self.parameters.items():
-            lr = cfg.lr if p in backbone or model.aux_lr is None else model.aux_lr
+            lr = cfg.lr if p in backbone or cfg.added_lr is None else cfg.added_lr
+            if p not in lm and model.aux_lr is not None:
+                lr = model.aux_lr
             decay = cfg.weight_decay if p in matrices or p in embeddings else 0.0
-            if p in untied:  # its entries are sqrt(D) times larger than a matrix's, so its steps must be too
+            if p in untied and cfg.size != "pretrained":  # our entries are sqrt(D) times a matrix's, so its steps too
                 lr *= cfg.width**0.5
                 decay /= cfg.width**0.5  # a step takes away lr * decay of each weight, which stays as it was
             self.state[name] = {"mean": torch.zeros_like(p)}

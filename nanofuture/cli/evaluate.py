@@ -18,7 +18,7 @@ from nanofuture.infer.evaluate import (
     validate,
 )
 from nanofuture.objective import Objective
-from nanofuture.train.folder import progress
+from nanofuture.train.loading import progress
 
 
 def eval_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:

@@ -14,6 +14,7 @@ from nanofuture.data.corpus import Corpus, TaskCorpus
 from nanofuture.data.files import find_files, identity, listed
 from nanofuture.data.opening import open_corpus, open_whole
 from nanofuture.train.folder import RunFolder
+from nanofuture.train.loading import describe
 from nanofuture.train.settings import corpus_of
 from nanofuture.train.stored import how_to_read
 
@@ -22,7 +23,7 @@ def to_score(cfg: Config, run: str, data: str | None, split: str | None, encodin
     """A corpus whose validation split is what these flags of `eval` mean."""
     if not data and split != "all":
         corpus = corpus_of(replace(cfg, encoding=encoding or cfg.encoding))
-        if corpus.fingerprint != RunFolder(run).describe()["data"]:
+        if describe(run)["data"] not in (None, corpus.fingerprint):
             notice(f"{cfg.data} has changed since this run trained on it")
         return corpus
     if not data:

@@ -15,13 +15,12 @@ from nanofuture.cli.sample import print_answers, print_sample, sample_command
 from nanofuture.config import Config
 from nanofuture.fast.allocator import tune_process
 from nanofuture.infer.decode import can_draft
-from nanofuture.infer.evaluate import (
-    evaluating,
-)
+from nanofuture.infer.evaluate import evaluating
 from nanofuture.infer.export import export
 from nanofuture.objective import Objective
 from nanofuture.train.device import process_group
-from nanofuture.train.folder import RunFolder, load, progress
+from nanofuture.train.folder import RunFolder
+from nanofuture.train.loading import load, progress
 from nanofuture.train.scripts import flag_parser, shipped
 from nanofuture.train.settings import corpus_of, is_smoke_test
 from nanofuture.train.training import train
@@ -41,7 +40,7 @@ def main(cls: type[Objective], argv: list[str] | None = None) -> None:
         if argv and argv[0] in commands:
             command = commands[argv[0]]
             parser = Parser(f"{Path(sys.argv[0]).name} {argv[0]}", description=command.__doc__)
-            parser.add_argument("run", help="a run's folder, or a checkpoint in it")
+            parser.add_argument("run", help="a run's folder, a checkpoint in it, or a pretrained model")
             anyway = "open it even if its model now computes something else"
             parser.add_argument("--allow-changed-code", action="store_true", help=anyway)
             command(cls, parser, argv[1:])
@@ -102,7 +101,7 @@ def _train(cls: type[Objective], argv: list[str]) -> None:
             f"  {prepare}\n  {command('--size', cfg.size, '--data', 'data/fineweb', '--steps', steps)}"
         )
         return
-    print_sample(model, _opening(cfg), 300, {"temperature": 0.7, "top_p": 0.95})
+    print_sample(model, _opening(cfg), 300 if cfg.tokenizer == "bytes" else 80, {"temperature": 0.7, "top_p": 0.95})
     with evaluating(model):
         draft = ["--draft", "auto", "--colour"] if can_draft(model) else []
     notice("\nNext: " + command("sample", cfg.out, "--prompt", "class ", *draft))

@@ -5,7 +5,7 @@ import argparse
 from nanofuture.base.errors import Parser
 from nanofuture.objective import Objective
 from nanofuture.train.device import machine_flags, pick_device
-from nanofuture.train.folder import load
+from nanofuture.train.loading import load
 
 
 def open_run(cls: type[Objective], parser: Parser, argv: list[str]) -> tuple[Objective, argparse.Namespace]:

@@ -2,25 +2,32 @@
 
 import argparse
 import contextlib
+import itertools
+import json
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from nanofuture.base.errors import Parser, notice, printable, whole_number
 from nanofuture.cli.opening import open_run
 from nanofuture.data.corpus import TaskCorpus
 from nanofuture.data.opening import open_corpus
+from nanofuture.data.sources import read_prompts
 from nanofuture.data.tasks import find_task
 from nanofuture.data.tokenizer import Tokenizer
-from nanofuture.infer.decode import Sampler, can_draft, generate, prompt_ids
+from nanofuture.infer.batched import MOST_SEQUENCES
+from nanofuture.infer.decode import Sampler, can_draft, context_length, generate, prompt_ids
 from nanofuture.infer.evaluate import evaluating
-from nanofuture.infer.prompts import continue_text
+from nanofuture.infer.prompts import continue_text, continue_texts
 from nanofuture.objective import Objective
 
 COLOURS = {"drafted": "\033[32m", "corrected": "\033[31m", "plain": ""}
+DIVIDER = "-" * 15  # after each of several samples, as in nanoGPT
 
 
 def draft_length(word: str) -> int | str:
@@ -35,6 +42,11 @@ def draft_length(word: str) -> int | str:
 def sample_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
     """Print a prompt and its continuation."""
     parser.add_argument("--prompt", default="", help="unset: the start of a document, or a task's test prompts")
+    parser.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="one on each line, or in each record of JSON Lines"
+    )
+    parser.add_argument("--num-samples", type=int, default=1, metavar="N", help="for each prompt, drawn in batches")
+    parser.add_argument("--jsonl", action="store_true", help='print one {"text": ...} on each line, as --data reads')
     parser.add_argument("--tokens", type=int, default=400, help="the most to add (default: 400)")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy, in float32 (default: 0.8)")
     parser.add_argument("--top-k", type=int, default=0, help="keep only this many likeliest tokens")
@@ -47,16 +59,55 @@ def sample_command(cls: type[Objective], parser: Parser, argv: list[str]) -> Non
     parser.add_argument("--colour", "--color", action="store_true", help="drafted tokens green, corrected ones red")
     model, args = open_run(cls, parser, argv)
     model.cfg.require(args.tokens >= 0, "--tokens must be at least 0")
+    model.cfg.require(args.num_samples >= 1, "--num-samples must be at least 1")
+    model.cfg.require(not (args.prompt and args.prompts), "give --prompt or --prompts, not both")
     model.cfg.require(0 <= args.confidence <= 1, "--confidence must be between 0 and 1")
     model.cfg.require(not args.draft or can_draft(model), f"{args.run} has no parts that draft; leave --draft out")
     if args.temperature == 0 and not args.dtype:  # bf16 logits often tie, so drafting would change the text
         model.cfg.dtype = "float32"
     options = {name: getattr(args, name) for name in ("draft", "confidence", "head")}
-    if not args.prompt and find_task(model.cfg.data):
-        print_answers(model, **options)
-        return
     sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
-    print_sample(model, args.prompt, args.tokens, sampling, args.colour, **options)
+    if args.prompts or args.num_samples > 1 or args.jsonl:
+        model.cfg.require(not (args.colour and args.jsonl), "--jsonl has no colours; leave --colour out")
+        prompts = read_prompts(args.prompts) if args.prompts else [args.prompt]
+        print_samples(model, prompts, args, sampling, options)
+    elif not args.prompt and find_task(model.cfg.data):
+        print_answers(model, **options)
+    else:
+        print_sample(model, args.prompt, args.tokens, sampling, args.colour, **options)
+
+
+def print_samples(
+    model: Objective, prompts: list[str], args: argparse.Namespace, sampling: dict[str, Any], options: dict[str, Any]
+) -> None:
+    """--num-samples for each prompt, in order. Drafts differ in length, so with them the samples come one at a time."""
+    tokenizer = Tokenizer(str(model.cfg.tokenizer))
+    ids = {prompt: _checked_ids(model, tokenizer, prompt) for prompt in prompts}
+    jobs = enumerate(prompt for prompt in prompts for _ in range(args.num_samples))
+    bar = tqdm(total=len(prompts) * args.num_samples, unit=" samples", disable=sys.stdout.isatty(), delay=2)
+    with evaluating(model), bar:
+        while some := list(itertools.islice(jobs, 1 if args.draft else MOST_SEQUENCES)):
+            if args.draft and not args.jsonl:
+                print_sample(model, some[0][1], args.tokens, sampling | {"stream": some[0][0]}, args.colour, **options)
+                print(DIVIDER)
+                continue
+            given, samplers = [ids[prompt] for _, prompt in some], [Sampler(**sampling, stream=i) for i, _ in some]
+            if args.draft:
+                pieces = continue_text(model, tokenizer, given[0], args.tokens, samplers[0], **options)
+                texts = ["".join(text for text, _ in pieces)]
+            else:
+                texts = continue_texts(model, tokenizer, given, [args.tokens] * len(some), samplers, args.head)
+            for (_, prompt), text in zip(some, texts):
+                print(json.dumps({"text": prompt + text}) if args.jsonl else f"{_shown(prompt + text)}\n{DIVIDER}")
+            sys.stdout.flush()
+            bar.update(len(some))
+
+
+def _checked_ids(model: Objective, tokenizer: Tokenizer, prompt: str) -> list[int]:
+    ids, T = prompt_ids(tokenizer, prompt), context_length(model.cfg)
+    if len(ids) > T:
+        notice(f"the prompt has {len(ids)} tokens; the model reads its last {T}")
+    return ids
 
 
 def _shown(text: str) -> str:
@@ -68,9 +119,7 @@ def print_sample(
     model: Objective, prompt: str, budget: int, sampling: dict[str, Any], colour: bool = False, **options: Any
 ) -> None:
     tokenizer = Tokenizer(str(model.cfg.tokenizer))
-    sampler, ids = Sampler(**sampling), prompt_ids(tokenizer, prompt)
-    if len(ids) > model.cfg.seq_len:
-        notice(f"the prompt has {len(ids)} tokens; the model reads its last {model.cfg.seq_len}")
+    sampler, ids = Sampler(**sampling), _checked_ids(model, tokenizer, prompt)
     print(_shown(prompt), end="", flush=True)
     counts: Counter[str] = Counter()
     started = time.perf_counter()

@@ -81,14 +81,18 @@ class Corpus:
     def fingerprint(self) -> dict[str, str | int]:
         """Tells other data from the same data in another place."""
         sizes = {"train_tokens": len(self.train), "val_tokens": len(self.val)}
-        return {"tokenizer": self.tokenizer.name, **sizes, "digest": self.train.digest() + self.val.digest()}
+        return {"tokenizer": self.tokenizer.identity, **sizes, "digest": self.train.digest() + self.val.digest()}
+
+    def sequences(self, T: int) -> int:
+        """In one epoch."""
+        return max((len(self.train) - T) // T, 1)
 
     def batch(self, cfg: Config, step: int, rank: int = 0, ranks: int = 1) -> Batch:
         """This rank's rows of step 0, 1, ... Each epoch cuts the split at a new offset and visits every row once."""
         T = cfg.seq_len
         if len(self.train) <= T:
             raise UserError(f"the training split has {len(self.train)} tokens, too few for --seq-len {T}; add text")
-        n = max((len(self.train) - T) // T, 1)
+        n = self.sequences(T)
         rows, indices = [], range(step * cfg.batch_size, (step + 1) * cfg.batch_size)[rank::ranks]
         for index in indices:
             key = _hash(cfg.seed, index // n)

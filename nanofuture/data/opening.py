@@ -92,7 +92,9 @@ def _prepared(data: str, tokenizer_name: str | None) -> Corpus | None:
         return None
     tokenizer = Tokenizer(shards[2] or tokenizer_name or "gpt2")
     if tokenizer_name not in (None, tokenizer.name):
-        raise UserError(f"{data} is tokenised with {tokenizer.name}, but this run uses {tokenizer_name}")
+        if not tokenizer.shares_ids_with(tokenizer_name):
+            raise UserError(f"{data} is tokenised with {tokenizer.name}, but this run uses {tokenizer_name}")
+        tokenizer = Tokenizer(str(tokenizer_name))
     if tokenizer.dtype.itemsize > 2 and shards[0][0].path.suffix == ".bin":
         raise UserError(f".bin shards are read as uint16, too narrow for {tokenizer.name}; save them as .npy")
     return Corpus(Stream(shards[0], tokenizer), Stream(shards[1], tokenizer))
@@ -161,5 +163,6 @@ def _in_memory(text: Iterable[Piece], tokenizer: Tokenizer, name: str | Path) ->
         if (read := read + len(piece.text)) > MAX_TEXT:  # a compressed file
             raise _too_much(name)
         splits[piece.split] += tokenizer.encode(piece.text).astype(tokenizer.dtype).data
-        splits[piece.split] += np.array([tokenizer.eot] * piece.closes, tokenizer.dtype).data
+        if piece.closes:
+            splits[piece.split] += tokenizer.separator.data
     return Corpus(*(Stream([np.frombuffer(ids, tokenizer.dtype)], tokenizer) for ids in splits.values()))

@@ -11,6 +11,7 @@ import numpy as np
 
 from nanofuture.base.errors import UserError
 from nanofuture.base.files import write_atomically
+from nanofuture.data.hub import kept_in
 
 FORMAT = 1
 UNFINISHED = "UNFINISHED"  # data.py's record of its progress: the first file that it writes, the last it removes
@@ -151,7 +152,7 @@ def _ours(folder: Path) -> tuple[list[Shard], list[Shard], str]:
     for shard, length in zip(train + val, [*listed[0].values(), *listed[1].values()]):
         if len(shard) != length:
             raise UserError(f"{shard.path} has {len(shard):,} tokens but meta.json says {length:,}; rerun data.py")
-    return train, val, tokenizer
+    return train, val, kept_in(folder) or tokenizer
 
 
 def _open(path: Path) -> Shard:

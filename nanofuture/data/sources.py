@@ -10,6 +10,7 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,6 +25,10 @@ TABLES = {".csv": ",;\t", ".tsv": "\t,;"}  # the delimiters that a spreadsheet m
 BOM = "\ufeff"
 MARKER_LINE = re.compile(rf"(?<=\n)[ \t]*{re.escape(END_OF_TEXT)}[ \t]*(?:\n|\Z)")
 Document = Iterable[str]  # its text, in pieces
+
+
+class MissingField(UserError):
+    pass
 
 
 def _zstd(path: Path) -> IO[bytes]:
@@ -236,7 +241,8 @@ def _parquet(path: Path, fields: Sequence[str]) -> Iterator[Document]:
             if missing := [field for field in fields if field not in names]:
                 for batch in itertools.islice(file.iter_batches(batch_size=1), 1):
                     _refuse_chat(batch.to_pylist()[0].values(), str(path))
-                raise UserError(f"{path} has no column {missing[0]!r}, only {', '.join(names)}; see data.py --field")
+                only = ", ".join(names)
+                raise MissingField(f"{path} has no column {missing[0]!r}, only {only}; see data.py --field")
             batches = file.iter_batches(batch_size=256, columns=list(dict.fromkeys(fields)), use_threads=False)
             for number, record in enumerate(itertools.chain.from_iterable(b.to_pylist() for b in batches), 1):
                 yield _document(record, fields, f"{path}, row {number}")
@@ -263,7 +269,7 @@ def _text(record: Any, field: str, where: str) -> str:
         raise UserError(f"{where} is {record!r:.40}, but a record is an object or a string")
     _refuse_chat([text] if field in record else record.values(), where)
     if field not in record:
-        raise UserError(f"{where} has no field {field!r}, only {list(record)!r:.200}; see data.py --field")
+        raise MissingField(f"{where} has no field {field!r}, only {list(record)!r:.200}; see data.py --field")
     raise UserError(f"{where} has {text!r:.40} in {field!r}, not text; mend or drop that record")
 
 
@@ -276,3 +282,24 @@ def _is_chat(value: Any) -> bool:
 def _refuse_chat(values: Iterable[Any], where: str) -> None:
     if any(map(_is_chat, values)):
         raise UserError(f"{where} holds chat messages, not text; write each conversation as one string, under 'text'")
+
+
+def read_prompts(path: Path) -> list[str]:
+    """One in each record, under "prompt" or "text"; in plain text, one on each line that is not blank."""
+    if not path.is_file():
+        raise UserError(f"--prompts {path} is not a file")
+    if kind(path) in (*JSON, *TABLES, ".parquet"):
+        prompts = _prompts_in_records(path)
+    else:
+        prompts = [line.rstrip("\n") for line in _lines(path, "utf-8") if line.strip()]
+    if not prompts:
+        raise UserError(f"{path} holds no prompts")
+    return prompts
+
+
+def _prompts_in_records(path: Path) -> list[str]:
+    for field in ("prompt", "text"):
+        with suppress(MissingField):
+            if has_records(path, [field], "utf-8"):
+                return ["".join(document) for document in read_documents([path], [field])]
+    raise UserError(f'{path} must have a field named "prompt" in every record, or else one named "text"')

@@ -1,16 +1,20 @@
-"""Text to token ids and back: raw bytes, or any tiktoken encoding."""
+"""Text to token ids and back: raw bytes, any tiktoken encoding, or a pretrained model's tokenizer."""
 
 import codecs
 import functools
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 import tiktoken
 
 from nanofuture.base.errors import UserError
+from nanofuture.data import hub
 
 END_OF_TEXT = "<|endoftext|>"
+# An export pads with this token, in place of a byte that no UTF-8 text holds.
+PADDING = PAD, PAD_BYTE = b"<|pad|>", b"\xff"
 PIECE = 2**17  # characters encoded at once; tiktoken's regex overflows its stack on runs of about a million
 # No tiktoken pattern joins a word to the space after it, or a letter to the newline after it.
 _LAST_BOUNDARY = re.compile(r".*(?:\S(?= )|[^\W_](?=\n))", re.DOTALL)
@@ -35,14 +39,25 @@ def pieces(blocks: Iterable[str]) -> Iterator[str]:
 class Tokenizer:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.encoding = None if name == "bytes" else _encoding(name)
-        self.eot: int = self.encoding.eot_token if self.encoding else 256
-        self.size: int = self.encoding.n_vocab if self.encoding else 257
-        self.padded_size = -(-self.size // 128) * 128 if self.encoding else self.size  # for GPU matrix products
+        self.encoding: tiktoken.Encoding | None = None
+        self.model: hub.ModelTokenizer | None = None
+        self.eot, self.size = 256, 257
+        self.start: list[int] = []  # what some models expect before a document
+        if _is_a_models(name):
+            self.model = hub.tokenizer_of(name)
+            self.eot, self.size, self.start = self.model.eot, self.model.size, self.model.start
+        elif name != "bytes":
+            self.encoding = _encoding(name)
+            self.eot, self.size = self.encoding.eot_token, self.encoding.n_vocab
+        self.identity = self.model.identity if self.model else name  # the same wherever its files are
+        self.padded_size = self.size if name == "bytes" else -(-self.size // 128) * 128  # for GPU matrix products
         self.dtype = np.dtype(np.uint16 if self.size <= 2**16 else np.uint32)
+        self.separator = np.array([self.eot, *self.start], self.dtype)  # follows each document
 
     def encode(self, text: str) -> np.ndarray:
         """A literal <|endoftext|> stays text."""
+        if self.model:
+            return self.model.encode(text)
         if self.encoding is None:
             return np.frombuffer(text.encode(), np.uint8)
         if len(text) > PIECE:
@@ -52,6 +67,8 @@ class Tokenizer:
     @functools.cached_property
     def vocabulary(self) -> dict[int, bytes]:
         """The ids that stand for text. The rest are special tokens and gaps."""
+        if self.model:
+            return self.model.vocabulary
         if self.encoding is None:
             return {i: bytes([i]) for i in range(256)}
         return {self.encoding.encode_single_token(text): text for text in self.encoding.token_byte_values()}
@@ -66,7 +83,16 @@ class Tokenizer:
         return sorted((text, i) for i, text in self.vocabulary.items())
 
     def shares_ids_with(self, name: str | None) -> bool:
+        if name and (self.model or _is_a_models(name)):  # such as an export's, beside the one that it was made from
+            other = Tokenizer(name)
+            ours, theirs = (set(t.vocabulary.items()) for t in (self, other))
+            return self.eot == other.eot and all(text in PADDING for _, text in ours ^ theirs)
         return _SAME_IDS.get(self.name, self.name) == _SAME_IDS.get(name or "", name)
+
+    def keep_in(self, folder: Path) -> None:
+        """A model's tokenizer is copied, so that the folder opens with no network, and after the model has gone."""
+        if self.model:
+            self.model.save(folder / hub.KEPT)
 
     def unusable(self, vocab_size: int) -> list[int]:
         """The ids that a model has logits for but must never emit."""
@@ -87,9 +113,15 @@ class Tokenizer:
         return "".join(self.stream(ids))
 
 
+def _is_a_models(name: str) -> bool:
+    if name == "bytes" or name in tiktoken.list_encoding_names():
+        return False
+    return Path(name).is_dir() or hub.is_hub_name(name)
+
+
 def _encoding(name: str) -> tiktoken.Encoding:
     if name not in (names := tiktoken.list_encoding_names()):
-        raise UserError(f"no tokenizer is named {name!r}; choose from bytes, {', '.join(names)}")
+        raise UserError(f"no tokenizer is named {name!r}; choose a model's folder, bytes, {', '.join(names)}")
     try:
         return tiktoken.get_encoding(name)
     except OSError as error:

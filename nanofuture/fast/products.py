@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nanofuture.fast.packed import when_decoding
+
 LEAST_WORK = 2**22  # multiplications in a product; for fewer, a call to oneDNN costs more than it saves
 
 
@@ -42,9 +44,12 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias  # each lookup shows in the time to decode a token
-        if bias is None and suits_onednn(x, weight):
+        if bias is not None:
+            return F.linear(x, weight, bias)
+        product = when_decoding(F.linear, weight)
+        if product is F.linear and suits_onednn(x, weight):
             return _OneDNN.apply(x, weight)
-        return F.linear(x, weight, bias)
+        return product(x, weight)
 
 
 class _OneDNN(torch.autograd.Function):

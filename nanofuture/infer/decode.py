@@ -13,9 +13,12 @@ import torch
 from torch import Tensor
 
 from nanofuture.base.errors import UserError
+from nanofuture.config import Config
 from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.fast.compiling import uncompiled, without_cudnn_attention
+from nanofuture.fast.packed import Packed
 from nanofuture.infer.pacing import LONGEST, Pacer, draft_costs
+from nanofuture.infer.shortlist import narrowed, shortlist_of
 from nanofuture.model import Cache, States
 from nanofuture.objective import Objective
 
@@ -34,11 +37,15 @@ class Sampler:
     top_p: float = 1.0
     seed: int = 0
     banned: Sequence[int] = ()  # besides those that cannot be decoded, which `generate` never emits
+    stream: int = 0  # one seed gives many independent streams of random numbers, one for each sample
 
     def __post_init__(self) -> None:
         if not (0 <= self.temperature < math.inf and self.top_k >= 0 and 0 < self.top_p <= 1 and self.seed >= 0):
             raise UserError("--temperature, --top-k and --seed must be at least 0, and --top-p above 0 and at most 1")
-        self.rng, self._banned = np.random.default_rng(self.seed), np.array(self.banned, dtype=np.int64)
+        self.rng = np.random.default_rng(
+            np.random.SeedSequence(self.seed, spawn_key=[self.stream] if self.stream else ())
+        )
+        self._banned = np.array(self.banned, dtype=np.int64)
 
     def distribution(self, logits: np.ndarray) -> np.ndarray:
         """After temperature, then top-k, then top-p. Ties at a cut are kept."""
@@ -85,9 +92,12 @@ def _undecodable(tokenizer: str | None, vocab_size: int) -> np.ndarray:
     return np.array(Tokenizer(tokenizer).unusable(vocab_size) if tokenizer else [], np.int64)
 
 
-def _to_host(logits: Tensor, model: Objective) -> np.ndarray:
-    """With no chance left for the ids that only pad the vocabulary."""
+def to_host(logits: Tensor, model: Objective, shortlist: np.ndarray | None = None) -> np.ndarray:
+    """With no chance left for the ids that only pad the vocabulary, nor for any outside the logits' `shortlist`."""
     z = logits.float().cpu().numpy()
+    if shortlist is not None:
+        z, given = np.full(model.cfg.vocab_size, -np.inf, np.float32), z
+        z[shortlist] = given
     if len(ids := _undecodable(model.cfg.tokenizer, z.shape[-1])):
         z[..., ids] = -np.inf
     return z
@@ -100,18 +110,20 @@ def _to_device(tokens: list[int], device: torch.device) -> Tensor:
 class Drafter:
     """Draws proposals from a method's `draft`, and keeps the cache of that method's own blocks in step."""
 
-    def __init__(self, model: Objective, sampler: Sampler, depth: int, confidence: float) -> None:
+    def __init__(self, model: Objective, sampler: Sampler, depth: int, confidence: float, capacity: int) -> None:
         self.model, self.sampler, self.depth, self.confidence = model, sampler, depth, confidence
-        self.cache = Cache(model.cfg.seq_len)
+        self.head, self.shortlist = model.lm.head, None
+        if depth and (ids := shortlist_of(model)) is not None:
+            self.head, self.shortlist = narrowed(self.head, ids), ids.cpu().numpy()
+        self.cache = Cache(capacity)
         self.attends = True  # until its first draft shows otherwise
-        self.cached = [0] * min(depth, model.cfg.seq_len)  # for each guess, the positions whose keys will not change
+        self.cached = [0] * min(depth, capacity)  # for each guess, the positions whose keys will not change
 
     def propose(self, states: States, tokens: list[int], most: int) -> list[tuple[int, np.ndarray]]:
         """Up to `most` tokens to follow `tokens`, each with its q. `states` cover all but the last of `tokens`."""
         end, tokens = len(tokens) - 1, tokens.copy()
         start = self.cache.length = min(*self.cached[:most], end - 1) if self.attends and self.cached else end - 1
-        head = self.model.lm.head
-        device = head.weight.device
+        device = self.head.weight.device
         proposals: list[tuple[int, np.ndarray]] = []
 
         def ahead(k: int) -> Tensor:
@@ -120,7 +132,7 @@ class Drafter:
         new_states = {name: x[:, start:end] for name, x in states.items()}
         for k, h in enumerate(self.model.draft(new_states, ahead, self.cache)):
             self.cached[k] = max(end - k, 0)  # the last k positions read guesses, which may be rejected
-            logits = _to_host(head(h[0, -1]), self.model)
+            logits = to_host(self.head(h[0, -1]), self.model, self.shortlist)
             # Decided before the token is drawn: dropping a drawn token for being unlikely would change q.
             if self.confidence and np.exp(logits - logits.max()).sum() * self.confidence > 1:
                 break
@@ -159,6 +171,11 @@ def _with_plain_kernels(mode: AbstractContextManager[Any], model: Objective) -> 
         yield
 
 
+def context_length(cfg: Config) -> int:
+    """A pretrained model reads more than the sequences that it goes on training with."""
+    return max(cfg.seq_len, cfg.max_context)
+
+
 def can_draft(model: Objective) -> bool:
     tokens = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     with decoding(model, model.device.type):
@@ -181,22 +198,22 @@ def generate(
     `confidence`. `prompt` is text or ids, and an empty one starts a document. A long prompt keeps its end, and a full
     context keeps its later half.
     """
-    lm, T = model.language_model(head), model.cfg.seq_len
-    context, cache, device = _as_ids(model, prompt)[-T:], Cache(T), lm.head.weight.device
-    kind, pacer = device.type, None
+    lm, T = model.language_model(head), context_length(model.cfg)
+    context, device = as_ids(model, prompt)[-T:], lm.head.weight.device
+    cache, kind, pacer = Cache(min(T, len(context) + tokens)), device.type, None
+    drafter = Drafter(model, sampler, LONGEST if draft == "auto" else draft, confidence, cache.capacity)
     if draft == "auto":
         with decoding(model, kind):
-            pacer = Pacer(draft_costs(model))
-    drafter = Drafter(model, sampler, LONGEST if draft == "auto" else draft, confidence)
+            pacer = Pacer(draft_costs(model, drafter.head))
     passes: list[tuple[int, States]] = []  # their states wait here, so that a pass with no draft does no more work
-    store = Cache(T)
+    store, packed = Cache(cache.capacity), Packed.shared()
     most = 0  # tokens to draft for the next pass
     while tokens > 0:
-        with decoding(model, kind):  # for one pass, since the caller's code runs at each `yield`
+        with decoding(model, kind), packed:  # for one pass, since the caller's code runs at each `yield`
             proposals = drafter.propose(_store(passes, store), context, most) if most > 0 else []
             unseen, before = context[cache.length :] + [token for token, _ in proposals], len(context)
             states = lm.states(_to_device(unseen, device), cache)
-            logits = _to_host(lm.head(states[lm.reads][0, -len(proposals) - 1 :]), model)
+            logits = to_host(lm.head(states[lm.reads][0, -len(proposals) - 1 :]), model)
         for token in sampler.verify(logits, proposals):
             if token.id == stop:
                 return
@@ -221,10 +238,11 @@ def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
         prompt.encode()
     except UnicodeError as error:
         raise UserError("the prompt is not valid UTF-8") from error
-    return tokenizer.encode(prompt).tolist() or [tokenizer.eot]
+    ids = tokenizer.model.encode(prompt, prompt=True) if tokenizer.model else tokenizer.encode(prompt)
+    return tokenizer.start + ids.tolist() or [tokenizer.eot]
 
 
-def _as_ids(model: Objective, prompt: str | Sequence[int]) -> list[int]:
+def as_ids(model: Objective, prompt: str | Sequence[int]) -> list[int]:
     cfg, text = model.cfg, prompt if isinstance(prompt, str) else ""
     try:
         ids = [] if text else [operator.index(token) for token in prompt]  # type: ignore[arg-type]

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from nanofuture.base.ranks import rank, ranks, summed
 from nanofuture.batch import Batch
 from nanofuture.data.corpus import Corpus, TaskCorpus
 from nanofuture.fast.compiling import autocast_once, uncompiled, without_cudnn_attention
+from nanofuture.fast.packed import Packed
 from nanofuture.infer.decode import Sampler, generate
 from nanofuture.model import Cache, LanguageModel, States
 from nanofuture.objective import Objective
@@ -26,7 +28,7 @@ SAMPLE_TOKENS = 2**14  # what a method's own `evaluate` sees
 @contextmanager
 def evaluating(model: Objective) -> Iterator[None]:
     training = model.training
-    with torch.no_grad(), autocast_once(model), uncompiled(model), without_cudnn_attention():
+    with torch.no_grad(), autocast_once(model), uncompiled(model), without_cudnn_attention(), Packed.shared():
         model.eval()
         try:
             yield
@@ -50,7 +52,18 @@ def validate(model: Objective, corpus: Corpus, tokens: int = 0, head: str = "ntp
             figures = {"val_loss": total / count, "val_bpb": total / size / math.log(2)}
             if isinstance(corpus, TaskCorpus):
                 figures["accuracy"] = _accuracy(model, lm, corpus, tokens)
-        return figures | model.evaluate([batch.to(device) for batch in corpus.validation(model.cfg, SAMPLE_TOKENS)])
+        most = min(tokens or SAMPLE_TOKENS, SAMPLE_TOKENS) if model.cfg.size == "pretrained" else SAMPLE_TOKENS
+        sample = [batch.to(device) for batch in corpus.validation(model.cfg, most)]
+        figures |= model.evaluate(sample)
+        if model.cfg.freeze:  # val_loss may never move, so this tells which checkpoint is the best
+            figures["val_objective"] = _objective(model, sample)
+        return figures
+
+
+def _objective(model: Objective, batches: list[Batch]) -> float:
+    """The loss that `forward` returns."""
+    losses = [tree_leaves(model(batch))[0].item() * len(batch) for batch in batches]
+    return sum(losses) / sum(map(len, batches))
 
 
 def _accuracy(model: Objective, lm: LanguageModel, corpus: TaskCorpus, tokens: int) -> float:

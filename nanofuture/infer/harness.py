@@ -15,22 +15,27 @@ from tqdm import tqdm
 
 from nanofuture.base.errors import UserError
 from nanofuture.data.tokenizer import Tokenizer
-from nanofuture.infer.decode import Sampler, prompt_ids
+from nanofuture.infer.batched import MOST_SEQUENCES
+from nanofuture.infer.decode import Sampler, context_length, prompt_ids
 from nanofuture.infer.evaluate import evaluating
-from nanofuture.infer.prompts import continue_text
+from nanofuture.infer.prompts import continue_texts
 from nanofuture.objective import Objective
 
 
 class Adapter(TemplateLM):
     def __init__(self, model: Objective, head: str = "ntp") -> None:
         super().__init__()
-        self.model, self.head, self.T = model, head, model.cfg.seq_len
+        self.model, self.head, self.T = model, head, context_length(model.cfg)
         self.codec = Tokenizer(str(model.cfg.tokenizer))
         self.samples = 0  # seeds each one, so that the repeats of pass@k differ
 
     @property
     def eot_token_id(self) -> int:
         return self.codec.eot
+
+    @property
+    def prefix_token_id(self) -> int:
+        return prompt_ids(self.codec, "")[0]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         return self.codec.encode(string).tolist()
@@ -39,7 +44,7 @@ class Adapter(TemplateLM):
         """Scores from the first token that the continuation changes: all of " river", for "the ri" and "ver"."""
         before, whole = self.tok_encode(context.rstrip()), self.tok_encode(context + continuation)
         shared = len(os.path.commonprefix([before, whole]))  # type: ignore[type-var]
-        return whole[:shared], whole[shared:]
+        return self.codec.start + whole[:shared], whole[shared:]
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         return self._score([(context, continuation) for _, context, continuation in requests])
@@ -47,20 +52,26 @@ class Adapter(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         totals = []
         for request in tqdm(requests, disable=disable_tqdm):
-            windows = get_rolling_token_windows(self.tok_encode(request.args[0]), self.codec.eot, self.T, 1)
+            windows = get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, self.T, 1)
             totals.append(sum(log_p for log_p, _ in self._score(map(make_disjoint_window, windows))))
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        with evaluating(self.model):
-            return [self._continue(*request.args) for request in tqdm(requests, disable=disable_tqdm)]
+        texts = []
+        with evaluating(self.model), tqdm(total=len(requests), disable=disable_tqdm) as bar:
+            for first in range(0, len(requests), MOST_SEQUENCES):
+                jobs = [self._job(*request.args) for request in requests[first : first + MOST_SEQUENCES]]
+                prompts, budgets, samplers, stops = map(list, zip(*jobs))
+                texts += continue_texts(self.model, self.codec, prompts, budgets, samplers, self.head, stops)
+                bar.update(len(jobs))
+        return texts
 
     def _score(self, pairs: Iterable[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether greedy decoding would give it."""
         lm, results = self.model.language_model(self.head), []
         with evaluating(self.model):
             for context, continuation in pairs:
-                ids, left = (context or [self.codec.eot]) + continuation, len(continuation)
+                ids, left = (context or [self.prefix_token_id]) + continuation, len(continuation)
                 log_p, greedy = 0.0, True
                 while left:  # more than once only where the continuation alone outgrows the context
                     n = left if left <= self.T else self.T // 2
@@ -71,7 +82,7 @@ class Adapter(TemplateLM):
                 results.append((log_p, greedy))
         return results
 
-    def _continue(self, context: str, options: dict[str, Any]) -> str:
+    def _job(self, context: str, options: dict[str, Any]) -> tuple[list[int], int, Sampler, list[str]]:
         options = normalize_gen_kwargs(options, 256)
         budget, stops = options["max_gen_toks"], [stop for stop in options["until"] if stop]
         prompt = prompt_ids(self.codec, context)
@@ -79,15 +90,7 @@ class Adapter(TemplateLM):
             prompt = prompt[budget - self.T :]
         self.samples += 1
         temperature, top_k, top_p = options.get("temperature", 0.0), options.get("top_k", 0), options.get("top_p", 1.0)
-        sampler = Sampler(temperature, top_k, top_p, self.samples)
-        text = ""
-        for piece, _ in continue_text(self.model, self.codec, prompt, budget, sampler, head=self.head):
-            text += piece
-            if any(stop in text for stop in stops):
-                break
-        for stop in stops:
-            text = text.split(stop)[0]
-        return text
+        return prompt, budget, Sampler(temperature, top_k, top_p, self.samples), stops
 
 
 def run_tasks(

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from nanofuture.losses import Unembedding
 from nanofuture.model import Cache
 from nanofuture.objective import Objective
 
@@ -33,14 +34,14 @@ class _Work(TorchFunctionMode):
         return result
 
 
-def draft_costs(model: Objective) -> list[float]:
+def draft_costs(model: Objective, draft_head: Unembedding) -> list[float]:
     """What drafting 1, 2, ... tokens adds to a pass. Each token after the second is taken to cost as that one does."""
     lm, token = model.lm, torch.zeros(1, 1, dtype=torch.long, device=model.device)
     sampling, work = 6 + model.cfg.vocab_size / LOGITS_A_CALL, []
-    with _Work() as counter:
+    with torch.inference_mode(False), torch.no_grad(), _Work() as counter:  # so that every product is an F.linear
         states = lm.states(token, Cache(1))
         for h in itertools.chain([states["h"]], itertools.islice(model.draft(states, lambda _: token, Cache(1)), 2)):
-            lm.head(h)
+            (draft_head if work else lm.head)(h)
             work.append(counter.done + sampling)
             counter.done = 0
     plain, *guesses = work

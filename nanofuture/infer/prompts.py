@@ -6,17 +6,19 @@ tokens are taken back, and the model chooses among the tokens that begin with th
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from nanofuture.data.tokenizer import Tokenizer
-from nanofuture.infer.decode import Sampler, Token, decoding, generate
+from nanofuture.infer.batched import batches, generate_batch
+from nanofuture.infer.decode import Sampler, Token, context_length, decoding, generate
 from nanofuture.objective import Objective
 
 BACK = 8  # the most tokens that are taken back; " riv" may be " r" and "iv"
+Endings = dict[int, tuple[bytes, list[int]]]  # by position: the prompt's text from there on, and the ids that cover it
 
 
 def continue_text(
@@ -25,7 +27,7 @@ def continue_text(
     """The new text, with the token that completes each piece of it. `options` are those of `generate`."""
     added, first = b"", []
     if tokens > 0:
-        prompt, added = heal(model, tokenizer, prompt, sampler, options.get("head", "ntp"))
+        [(prompt, added)] = heal(model, tokenizer, [prompt], [sampler], options.get("head", "ntp"))
         first = [Token(prompt[-1], "plain")] if added else []
     rest = generate(model, prompt, tokens - len(first), sampler, stop=tokenizer.eot, **options)
     made, again = itertools.tee(rest)
@@ -33,29 +35,82 @@ def continue_text(
     return itertools.zip_longest(tokenizer.stream_bytes(parts), itertools.chain(first, again))  # type: ignore[return-value]
 
 
+def continue_texts(
+    model: Objective,
+    tokenizer: Tokenizer,
+    prompts: list[list[int]],
+    tokens: Sequence[int],
+    samplers: list[Sampler],
+    head: str = "ntp",
+    until: Sequence[Sequence[str]] | None = None,
+) -> list[str]:
+    """The new text for each prompt, in batches. The i-th has up to tokens[i], and ends before any string in until[i]."""
+    healed = heal(model, tokenizer, prompts, samplers, head)
+
+    def text(i: int, ids: list[int]) -> str:
+        parts = [healed[i][1] if tokens[i] else b"", *(tokenizer.vocabulary.get(token, b"") for token in ids)]
+        return b"".join(parts).decode(errors="replace")
+
+    def ended(i: int, ids: list[int]) -> bool:
+        so_far = text(i, ids)
+        return any(stop in so_far for stop in stops[i])
+
+    stops = until or [()] * len(prompts)
+    left = [n - bool(added) for n, (_, added) in zip(tokens, healed)]
+    made = generate_batch(
+        model, [ids for ids, _ in healed], left, samplers, tokenizer.eot, head, ended if until else None
+    )
+    texts = [text(i, ids) for i, ids in enumerate(made)]
+    for i, its_stops in enumerate(stops):
+        for stop in its_stops:
+            texts[i] = texts[i].partition(stop)[0]
+    return texts
+
+
 def heal(
-    model: Objective, tokenizer: Tokenizer, prompt: list[int], sampler: Sampler, head: str = "ntp"
-) -> tuple[list[int], bytes]:
-    """Ids whose text begins with the prompt's, drawn by their probability, and the bytes that they add to it."""
-    prompt, tail = prompt[-model.cfg.seq_len :], b""
-    endings: dict[int, tuple[bytes, list[int]]] = {}  # by position: the text from there on, and the ids that cover it
+    model: Objective, tokenizer: Tokenizer, prompts: list[list[int]], samplers: list[Sampler], head: str = "ntp"
+) -> list[tuple[list[int], bytes]]:
+    """For each prompt, ids whose text begins with its own, drawn by their probability, and the bytes that they add."""
+    lm, T = model.language_model(head), context_length(model.cfg)
+    device, healed = lm.head.weight.device, [(prompt[-T:], b"") for prompt in prompts]
+    copies: dict[tuple[int, ...], list[int]] = {}  # equal prompts are read once
+    for i, (prompt, _) in enumerate(healed):
+        copies.setdefault(tuple(prompt), []).append(i)
+    endings = {same[0]: _endings(tokenizer, prompt) for prompt, same in copies.items()}
+    open_ended = {
+        i: len(healed[i][0]) for i, found in endings.items() if sum(len(ids) for _, ids in found.values()) > 1
+    }
+    for batch in batches(model, open_ended):
+        # A first token follows the end of a document. Padding comes last, where no earlier position sees it.
+        contexts = [([] if min(endings[i]) else [tokenizer.eot]) + healed[i][0][:-1] for i in batch]
+        longest = max(map(len, contexts))
+        with decoding(model, device.type):
+            padded = torch.tensor([ids + [0] * (longest - len(ids)) for ids in contexts], device=device)
+            for i, context, h in zip(batch, contexts, lm.states(padded)[lm.reads]):
+                prompt = healed[i][0]
+                h = h[: len(context)][min(endings[i]) - len(prompt) :]
+                log_p = lm.head(h).float().log_softmax(-1).cpu().numpy()  # for the positions from the first ending on
+                for copy in copies[tuple(prompt)]:
+                    healed[copy] = _choose(tokenizer, prompt, endings[i], log_p, samplers[copy])
+    return healed
+
+
+def _endings(tokenizer: Tokenizer, prompt: Sequence[int]) -> Endings:
+    endings, tail = {}, b""
     for position in reversed(range(max(len(prompt) - BACK, 0), len(prompt))):
         if prompt[position] not in tokenizer.vocabulary:
             break
         tail = tokenizer.vocabulary[prompt[position]] + tail
         if ids := _beginning_with(tokenizer, tail):
             endings[position] = tail, ids
-    if sum(len(ids) for _, ids in endings.values()) < 2:
-        return prompt, b""
+    return endings
 
-    lm, start = model.language_model(head), min(endings)
-    context = prompt[:-1] if start else [tokenizer.eot, *prompt[:-1]]  # a first token follows the end of a document
-    with decoding(model, lm.head.weight.device.type):
-        h = lm.states(torch.tensor([context], device=lm.head.weight.device))[lm.reads][0, start - len(prompt) :]
-        log_p = lm.head(h).float().log_softmax(-1).cpu().numpy()  # row i predicts position start + i
 
+def _choose(
+    tokenizer: Tokenizer, prompt: list[int], endings: Endings, log_p: np.ndarray, sampler: Sampler
+) -> tuple[list[int], bytes]:
     scores, positions, so_far = np.full(log_p.shape[1], -np.inf), np.zeros(log_p.shape[1], int), 0.0
-    for position, row in enumerate(log_p, start):
+    for position, row in enumerate(log_p, min(endings)):
         covering = np.array(endings[position][1] if position in endings else [], int)
         better = covering[so_far + row[covering] > scores[covering]]
         scores[better], positions[better] = so_far + row[better], position

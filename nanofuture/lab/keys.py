@@ -60,11 +60,13 @@ def _contents(value: object, planned: str) -> object:
         return value
     if value == planned:  # its name is a key, and it may not be trained yet
         return Path(value).name
-    for path in (RunFolder(value).checkpoint, Path(value)):
-        if path.is_file():
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-    return value
+    files = [RunFolder(value).checkpoint, Path(value), *sorted(Path(value).glob("*.safetensors"))]
+    return [_hash_of(path) for path in dict.fromkeys(files) if path.is_file()] or value
+
+
+def _hash_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def folder_name(script: Path, cfg: Config, corpus: Corpus, planned: str = "") -> str:

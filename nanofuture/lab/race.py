@@ -57,6 +57,7 @@ def as_shards(corpus: Corpus, folder: Path) -> list[str]:
         with closing(writer):
             for part in stream.parts:
                 writer.write(part[:])
+    corpus.tokenizer.keep_in(folder)
     write_meta(folder, corpus.tokenizer.name, writers)
     return ["--data", str(folder)]
 

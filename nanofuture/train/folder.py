@@ -8,7 +8,7 @@ import platform
 import zipfile
 from dataclasses import MISSING, asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -16,15 +16,15 @@ from nanofuture.base.errors import UserError
 from nanofuture.base.files import write_atomically
 from nanofuture.base.flags import plain
 from nanofuture.data.files import listed
+from nanofuture.data.hub import kept_in
 from nanofuture.data.tasks import find_task
+from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.objective import Objective
 from nanofuture.train import provenance
-from nanofuture.train.mistakes import build
 from nanofuture.train.stored import as_it_behaved
 
 FORMAT = 1
 SCHEDULE = ("steps", "lr", "clip", "warmup", "decay", "warmup_from")  # what may change the updates in mid-run
-M = TypeVar("M", bound=Objective)
 
 
 class RunFolder:
@@ -90,6 +90,8 @@ class RunFolder:
             for name in ("data", "val_data", "init_from"):
                 if (path := flags.get(name)) and not is_built_in(path) and os.path.exists(Path(info["cwd"], path)):
                     flags[name] = str(Path(info["cwd"], path))
+        if tokenizer := kept_in(self.folder):
+            flags["tokenizer"] = tokenizer
         return {"changes": []} | info | {"flags": flags}
 
     def flags(self, cls: type[Objective], at: float = math.inf) -> dict[str, Any]:
@@ -131,6 +133,7 @@ class RunFolder:
         except TypeError as error:
             raise UserError(f"a flag cannot be stored ({error}); use numbers, strings, paths or tuples") from error
         self.folder.mkdir(parents=True, exist_ok=True)
+        Tokenizer(str(cfg.tokenizer)).keep_in(self.folder)
         write_atomically(self.config, lambda file: file.write(text.encode()))
         provenance.keep(self.folder, self.step(), model)
 
@@ -205,48 +208,3 @@ def _storable(value: Any) -> Any:
     if (simple := plain(value)) is value:
         raise TypeError(f"it holds a {type(value).__name__}")
     return simple
-
-
-def load(cls: type[M], folder: str | Path, allow_changed_code: bool = False) -> M:
-    """The trained module, on the CPU, in fp32 and in eval mode."""
-    run = RunFolder(folder)
-    run.describe(cls)  # so that a folder which is no run is told so
-    state = run.restore()
-    flags = run.flags(cls, at=state["step"] - 1) | {"device": "cpu", "dtype": "float32", "compile": False}
-    with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's random numbers
-        model = build(cls, cls.config_class().sized(**flags))
-    run.load_weights(model, state, allow_changed_code)
-    return model.eval()
-
-
-def progress(folder: str | Path) -> dict[str, Any]:
-    """The step, tokens and seconds that a run's checkpoint has reached."""
-    flags, state = RunFolder(folder).describe()["flags"], RunFolder(folder).restore(weights=False)
-    tokens = state["step"] * flags["batch_size"] * flags["seq_len"]
-    return {"step": state["step"], "tokens": tokens, "seconds": round(state["seconds"], 3)}
-
-
-def start_from(model: Objective, folder: str) -> None:
-    """Copy another run's whole `lm`, and whichever of its auxiliary weights have a place here."""
-
-    def by_plain_name(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {name.replace(".base_layer.", "."): w for name, w in weights.items()}  # peft renames what it wraps
-
-    parent = RunFolder(folder)
-    state, objective = parent.restore(), parent.describe()["objective"]
-    ours, theirs = by_plain_name(model.state_dict()), by_plain_name(state["model"])
-    lacking = [name for name in ours if name.startswith("lm.") and name not in theirs and ".lora_" not in name]
-    surplus = [name for name in theirs if name.startswith("lm.") and name not in ours]
-    if lacking or surplus:
-        whose, other = (type(model).__name__, objective) if lacking else (objective, type(model).__name__)
-        raise UserError(
-            f"--init-from {folder} holds another kind of model: {whose}'s has weights that {other}'s lacks "
-            f"({listed(lacking or surplus)}); start from a run of the same script, flags and backbone"
-        )
-    for name in sorted(ours.keys() & theirs.keys()):
-        here, there = tuple(ours[name].shape), tuple(theirs[name].shape)
-        if here == there:
-            ours[name].copy_(theirs[name])
-        elif name.startswith("lm."):
-            raise UserError(f"--init-from {folder} has another shape: {name} is {there} there and {here} here")
-    provenance.check_parent(model, parent.folder, state, objective)

@@ -14,6 +14,7 @@ from nanofuture.batch import Batch
 from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
 from nanofuture.objective import Objective
+from nanofuture.train.freezing import freeze
 
 SAMPLED_BATCHES = 32  # in which a loss must find a target
 T = TypeVar("T")
@@ -30,6 +31,8 @@ def build(cls: Callable[[Any], T], cfg: Config) -> T:
         )
     if type(model).forward.__qualname__ == "Objective.forward":
         raise UserError(f"{name} has no forward(self, batch); check that method's spelling and indentation")
+    if cfg.freeze:
+        freeze(model)
     return model
 
 

@@ -8,10 +8,12 @@ from nanofuture.base.flags import spelled
 from nanofuture.base.ranks import ranks
 from nanofuture.config import GPU_SIZES, Config
 from nanofuture.data.corpus import Corpus, TaskCorpus
+from nanofuture.data.hub import has_tokenizer
 from nanofuture.objective import Objective
 from nanofuture.train import resuming
 from nanofuture.train.device import check_compiler, pick_device
 from nanofuture.train.folder import RunFolder
+from nanofuture.train.loading import describe
 from nanofuture.train.memory import after_running_out, fitted
 from nanofuture.train.settings import completed, report_overruled, with_defaults
 
@@ -36,10 +38,11 @@ def plan(cls: type[Objective], typed: dict[str, Any]) -> tuple[Config, Corpus]:
         flags = with_defaults(cls, typed)
         cfg, corpus = completed(cls, flags)
         report_overruled(cls.config_class().sized(**flags), typed)
+        cfg.require(cfg.init_from or not typed.get("freeze"), "--freeze needs a trained backbone; add --init-from")
         if cfg.init_from:
             _check_same_meaning(cfg, corpus)
         if cfg.init_from and "first_batch" not in typed:
-            cfg.first_batch = _batches_seen(RunFolder(cfg.init_from), cfg, corpus)
+            cfg.first_batch = _batches_seen(cfg.init_from, cfg, corpus)
     if run:
         cfg = after_running_out(cfg, run.folder, fixed) or cfg
     if cfg.tensorboard:
@@ -76,13 +79,13 @@ def _run_to_resume(typed: dict[str, Any]) -> RunFolder | None:
     return run
 
 
-def _batches_seen(parent: RunFolder, cfg: Config, corpus: Corpus) -> int:
+def _batches_seen(parent: str, cfg: Config, corpus: Corpus) -> int:
     """How many of this run's batches the parent has already trained on, if the data is the same."""
-    info = parent.describe()
+    info = describe(parent)
     if info["data"] != corpus.fingerprint:
         return 0
     theirs = info["flags"]
-    steps = theirs.get("first_batch", 0) + parent.step()
+    steps = theirs.get("first_batch", 0) + RunFolder(parent).step()
     if isinstance(corpus, TaskCorpus):  # it draws by the step, and text by the sequence
         return steps
     return math.ceil(steps * theirs["batch_size"] / cfg.batch_size)
@@ -90,15 +93,17 @@ def _batches_seen(parent: RunFolder, cfg: Config, corpus: Corpus) -> int:
 
 def _check_same_meaning(cfg: Config, corpus: Corpus) -> None:
     """Weights may fit in shape and still mean something else."""
-    theirs, whose = RunFolder(str(cfg.init_from)).describe()["flags"], f"--init-from {cfg.init_from}"
+    info, whose = describe(str(cfg.init_from)), f"--init-from {cfg.init_from}"
+    theirs = info["flags"]
+    has_none = info["data"] is None and not has_tokenizer(theirs["tokenizer"])  # then --tokenizer must be trusted
     cfg.require(
-        corpus.tokenizer.shares_ids_with(theirs["tokenizer"]),
+        has_none or corpus.tokenizer.shares_ids_with(theirs["tokenizer"]),
         f"{whose} has the tokenizer {theirs['tokenizer']}, whose ids mean other text than those of {cfg.tokenizer}; "
         "leave --tokenizer out",
     )
     tied = "ties its head to its embeddings" if theirs["tie"] else "has a head of its own"
     cfg.require(theirs["tie"] == cfg.tie, f"{whose} {tied}; leave --tie and --no-tie out")
-    for name in ("size", "layers", "width", "ffn", "heads", "kv_heads"):
+    for name in ("size", "layers", "width", "ffn", "heads", "kv_heads", "head_dim"):
         ours = getattr(cfg, name)
         differs = f"{spelled(name)} {theirs[name]}, not {ours}; leave {spelled(name)} out"
         cfg.require(theirs[name] == ours, f"{whose} has another shape: {differs}")

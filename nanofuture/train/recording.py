@@ -19,6 +19,7 @@ from nanofuture.batch import Batch
 from nanofuture.data.corpus import Corpus
 from nanofuture.infer.evaluate import validate
 from nanofuture.objective import Objective
+from nanofuture.train import freezing
 from nanofuture.train.folder import RunFolder
 from nanofuture.train.interrupts import deferred_signals
 from nanofuture.train.loop import Run
@@ -41,7 +42,7 @@ class StoredRun(Run):
         self.best = self._best_so_far()
 
     def _batch(self, step: int) -> Batch:
-        return self.corpus.batch(self.cfg, self.cfg.first_batch + step, rank(), ranks())
+        return self.corpus.batch(self.cfg, freezing.batch_number(self.objective, self.corpus, step), rank(), ranks())
 
     def _best_so_far(self) -> list[float]:
         """The rank of best.pt. One that was scored on another sample cannot be compared, so it is kept by its step."""
@@ -62,9 +63,12 @@ class StoredRun(Run):
         notice(f"{type(model).__name__} in {cfg.out}: {total:,} parameters, {kept:,} at inference; "
                f"{cfg.device} x {ranks()}, {cfg.dtype}{', compiled' * bool(cfg.compile)}")  # fmt: skip
         notice(f"{cfg.data}: {self.corpus}")
+        if cfg.size == "pretrained" and cfg.init_from and not freezing.is_frozen(model) and self.done == 0:
+            notice(f"before training: val_loss {validate(model, self.corpus, cfg.eval_tokens)['val_loss']:.4f}")
         self.started = time.perf_counter() - self.earlier_seconds
         with deferred_signals() as self.signals, _bar(self.done, cfg.steps) as self.bar, self._board() as self.board:
-            model.fit(self)
+            with freezing.shortcuts(model, self.corpus):
+                model.fit(self)
             began = self.optimizer is not None and self.done > 0
             cfg.require(began, "fit took no step; it needs `for step in run.steps(optimizer)` and `run.finish`")
             if self.saved < self.done:  # the loop stopped early of its own accord

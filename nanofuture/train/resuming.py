@@ -56,8 +56,8 @@ def checked(cls: type[Objective], source: RunFolder, cfg: Config, corpus: Corpus
     changes = {name: f"{spelled(name)} was {before[name]}, now {now[name]}" for name in stored}
     changes = {name: change for name, change in changes.items() if before[name] != now[name]}
     adjustable = ON_A_BRANCH if branching else ADJUSTABLE
-    # The data's paths may change, so long as its tokens do not.
-    refused = {name: text for name, text in changes.items() if name not in (*LOGISTICS, *adjustable, *WHERE_FROM)}
+    free = (*LOGISTICS, *adjustable, *WHERE_FROM, "tokenizer")  # paths may change, so long as the tokens do not
+    refused = {name: text for name, text in changes.items() if name not in free}
     data, found = source.describe()["data"], corpus.fingerprint
     other_data = [f"the data's {key} was {was}, now {found[key]}" for key, was in data.items() if was != found[key]]
     if causes := [*refused.values(), *other_data[:1]]:

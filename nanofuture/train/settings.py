@@ -14,18 +14,23 @@ from nanofuture.data.opening import open_corpus
 from nanofuture.data.tasks import find_task
 from nanofuture.objective import Objective
 from nanofuture.train.device import machine_flags
-from nanofuture.train.folder import RunFolder
+from nanofuture.train.loading import describe
 from nanofuture.train.scripts import script_and_flags
 from nanofuture.train.stored import how_to_read
 
-SHAPE = ("size", "layers", "width", "ffn", "heads", "kv_heads", "qk_norm", "seq_len", "vocab_size", "tokenizer")
+SHAPE = (
+    "size", "layers", "width", "ffn", "heads", "kv_heads", "head_dim", "qk_norm", "norm_eps", "rope_base", "seq_len",
+    "max_context", "vocab_size", "tokenizer",
+)  # fmt: skip
 # These change where, how fast and how verbosely a run goes, never what it computes.
 LOGISTICS = (
     "out", "resume", "stop_at", "micro_batch", "recompute", "logit_chunk", "device", "dtype", "compile",
     "log_every", "eval_every", "eval_tokens", "save_every", "keep_every", "tensorboard", "branch", "allow_changed_code",
+    "state_cache",
 )  # fmt: skip
 WHERE_FROM = ("data", "val_data", "encoding")
 SMOKE_TEST = {"steps": 50, "batch_size": 16, "eval_tokens": 2**17}
+FROZEN = dict(optimizer="muon", lr=3e-3, added_lr=None, warmup=0.03, weight_decay=0.1, steps=2000)  # and pretrained
 CLASSIC_SCHEDULES: dict[str, dict[str, Any]] = {
     "tiny": dict(steps=700, lr=5e-3, eval_every=350),
     "small": dict(lr=2e-3),
@@ -56,6 +61,9 @@ def with_defaults(cls: type[Objective], typed: dict[str, Any], inherit: bool = T
         flags |= task.defaults(size) | config.task_defaults(task, size)
     elif is_smoke_test(size, data):
         flags |= SMOKE_TEST
+    elif size == "pretrained":
+        frozen = given.get("freeze", config.freeze)
+        flags |= (FROZEN if frozen else {}) | config.pretrained_defaults(frozen)
     return flags | given
 
 
@@ -83,22 +91,26 @@ def report_overruled(cfg: Config, typed: dict[str, Any]) -> None:
 
 def _inherited(cls: type[Objective], typed: dict[str, Any]) -> dict[str, Any]:
     """What --init-from takes over: the shape, recipe, data and seed and, from the same objective, its flags."""
-    source, config = RunFolder(typed["init_from"]).describe(), cls.config_class()
+    source, config = describe(typed["init_from"]), cls.config_class()
     theirs, names = source["flags"], list(SHAPE)
     if source["objective"] == cls.__name__:
         names += [name for name in config.own_flags() if name in theirs and _is_handed_on(config, theirs, name)]
     theirs_too = asdict(Config()) | theirs  # with the flags that came after it
     asked = {name: theirs_too[name] for name in (*WHERE_FROM, "data_rules", "seed")}
     asked |= config.init_defaults(script_and_flags(source), theirs_too)
-    if "data" not in typed:
+    if source["data"] is None:  # a pretrained model brings none
+        asked = {name: value for name, value in asked.items() if name not in (*WHERE_FROM, "data_rules", "seed")}
+    elif "data" not in typed:
         notice(f"the data is that of {typed['init_from']}, {asked['data']}; for other or moved data, add --data")
     elif Path(typed["data"]).resolve() != Path(theirs["data"]).resolve():
         if asked["val_data"] and "val_data" not in typed:
             notice(f"with other --data, --init-from does not bring its --val-data, {asked['val_data']}")
         asked = {name: value for name, value in asked.items() if name not in (*WHERE_FROM, "data_rules", "seed")}
-    before, now = theirs["data"], (asked | typed)["data"]
+    before, now = theirs["data"], (asked | typed).get("data", config.data)
     if before != now and (find_task(before) or find_task(now)):  # a task's context and horizons suit it alone
         names = [name for name in SHAPE if name != "seq_len"]
+    if theirs["size"] == "pretrained" and theirs_too["freeze"] != (asked | typed).get("freeze", False):
+        names = [name for name in names if name not in config.pretrained_defaults(theirs_too["freeze"])]
     return asked | {name: value for name, value in theirs.items() if name in names or name in CLASSIC}
 
 

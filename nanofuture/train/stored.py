@@ -24,7 +24,7 @@ from nanofuture.data.tokenizer import pieces
 from nanofuture.model import Transformer
 
 # How a run behaved whose config.json lacks one of the shared flags, where that is not the default.
-BEFORE_THE_FLAG = {"data_rules": 1} | CLASSIC
+BEFORE_THE_FLAG = {"data_rules": 1, "head_dim": None, "norm_eps": 1e-6, "rope_base": 10_000.0} | CLASSIC
 RELEASED_LOGITS = [-0.874225, -0.449259, -0.691437, -0.174158]  # what 9b526c8 gives for the model below
 
 
@@ -37,8 +37,9 @@ def as_it_behaved(flags: dict[str, Any]) -> dict[str, Any]:
 @torch.no_grad()
 def backbone_is_as_released() -> bool:
     """Checkpoints from 60a3ebc and 9b526c8 hold no logits to compare with, so a small fixed model stands in."""
+    shape: dict[str, Any] = {name: BEFORE_THE_FLAG[name] for name in ("head_dim", "norm_eps", "rope_base")}
     with torch.random.fork_rng(devices=[]):
-        lm = Transformer(Config(layers=2, width=16, ffn=16, heads=4, kv_heads=2, vocab_size=4)).float().eval()
+        lm = Transformer(Config(layers=2, width=16, ffn=16, heads=4, kv_heads=2, vocab_size=4, **shape)).float().eval()
     for name, p in lm.named_parameters():
         p.copy_(torch.arange(p.numel(), dtype=torch.float64).add(len(name)).square().sin().view_as(p) / 2)
     logits = lm(torch.arange(128).square()[None] // 7 % 4)[0, -1]

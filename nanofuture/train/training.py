@@ -15,9 +15,10 @@ from nanofuture.base.ranks import from_first_rank, rank, ranks, summed
 from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
 from nanofuture.objective import Objective
-from nanofuture.train import memory, resuming
+from nanofuture.train import freezing, memory, resuming
 from nanofuture.train.device import place, process_group
-from nanofuture.train.folder import M, RunFolder, load, progress, start_from
+from nanofuture.train.folder import RunFolder
+from nanofuture.train.loading import M, load, progress, start_from
 from nanofuture.train.mistakes import build, check_targets
 from nanofuture.train.plan import plan
 from nanofuture.train.recording import StoredRun
@@ -72,6 +73,7 @@ def _train(cls: type[M], cfg: Config, corpus: Corpus) -> M:
         if not source:
             model.prepare(corpus)
             place(model)
+            freezing.prepare(model, corpus)
         run = StoredRun(model.train(), corpus, state)
         del state  # it maps the checkpoint's file, which the next save replaces
         run.carry_out()
@@ -117,6 +119,7 @@ def train_first(cls: type[M], cfg: Config, name: str, reuse: str | None = None, 
     if not reuse and stage.step() != cfg.steps:
         shared = {flag: getattr(cfg, flag) for flag in Config.declared()}
         own = {"out": folder, "resume": stage.occupied(), "stop_at": None, "init_from": None, "keep_every": 0}
+        own |= {"freeze": False, "lr": cfg.added_lr or cfg.lr}  # it starts from nothing
         shared.pop("warmup_from")
         train(cls, **shared | own)
         _free_memory(cfg)

@@ -1,0 +1,24 @@
+"""The commonest tokens, over which a drafter for a frozen model trains and guesses. Verification reads all tokens."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from nanofuture.losses import Unembedding
+from nanofuture.objective import Objective
+
+
+def shortlist_of(model: Objective) -> Tensor | None:
+    """Their ids, if the run has one: see --draft-vocab."""
+    return getattr(model, "shortlist", None) if model.cfg.freeze else None
+
+
+@torch.no_grad()
+def narrowed(head: Unembedding, ids: Tensor) -> Unembedding:
+    """A copy of the head that has logits for these ids only."""
+    V = len(head.weight)
+    cut = {id(p): nn.Parameter(p[ids], requires_grad=False) for p in head.parameters() if p.shape[:1] == (V,)}
+    short = copy.deepcopy(head, cut)  # which takes what is in `cut` for the copies of those parameters
+    short.chunker.vocab_size = len(ids)
+    return short
