@@ -22,6 +22,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +37,17 @@ from nanofuture.config import GPU_SIZES
 from nanofuture.data.corpus import TaskCorpus
 from nanofuture.data.opening import open_corpus
 from nanofuture.data.shards import Shard
+from nanofuture.data.sources import read_prompts
 from nanofuture.fast.compiling import autocast, uncompiled
-from nanofuture.infer.decode import can_draft
-from nanofuture.infer.evaluate import evaluating, held_out_prompts
+from nanofuture.infer.decode import as_ids, can_draft
+from nanofuture.infer.evaluate import held_out_prompts
 from nanofuture.lab import measure
+from nanofuture.lab.decoding import PEERS, Setting, timed
 from nanofuture.lab.race import as_shards, nanogpt_split, run_nanogpt, run_script
 from nanofuture.lab.report import Row, figure, style, table
 from nanofuture.train import meter
 from nanofuture.train.device import check_compiler, machine_flags, pick_device, place
-from nanofuture.train.folder import RunFolder
+from nanofuture.train.loading import describe
 from nanofuture.train.memory import choose, fitted, needed
 from nanofuture.train.mistakes import build
 from nanofuture.train.scripts import Script, flag_parser
@@ -52,6 +55,7 @@ from nanofuture.train.settings import SMOKE_TEST, corpus_of, is_smoke_test
 
 HERE = Path(__file__).parent
 METHODS = ["ntp", "mtp", "nextlat", "hilp", "fsp", "ncp"]
+PROMPTS = 12  # that a trained run decodes from
 REAL_VOCABULARY = 100_352
 SHAKESPEARE = (  # a small model, tuned to reach the loss of nanoGPT's CPU recipe soonest
     "--layers 2 --width 64 --ffn 128 --heads 4 --kv-heads 2 --seq-len 32 --batch-size 40 --steps 220 --lr 3.5e-2 "
@@ -96,7 +100,7 @@ def configured(spec: str, flags: Flags) -> tuple[Any, nf.Config]:
 
 
 def script_of(source: str) -> str:
-    return source if source in METHODS else Path(RunFolder(source).describe()["script"]).stem
+    return source if source in METHODS else Path(describe(source)["script"]).stem
 
 
 def repeated(once: Callable[[], dict[str, float]], seconds: float) -> list[dict[str, float]]:
@@ -172,29 +176,21 @@ def time_loss(kind: str, flags: Flags, seconds: float) -> Row:
     return {"samples": samples, "activation_bytes": peak - head.weight.nbytes}
 
 
-def time_decoding(source: str, flags: Flags, settings: list[tuple[float, Any, float]], prompts: int) -> Row:
-    """One model's settings take turns on each prompt, so that a busy machine slows them alike."""
+def time_decoding(source: str, flags: Flags, settings: list[Setting], texts: list[str] | None) -> Row:
+    """On `texts`, or else on the starts of held-out sequences."""
     if source in METHODS:
         cls, cfg = configured(source, flags | {"compile": False})
-        model, corpus = cls(cfg), open_corpus("stdlib")
+        model = cls(cfg)
+        prompts = held_out_prompts(model, open_corpus("stdlib"), 2)
     else:
         model = nf.load(Script.of(script_of(source)).objective, source)
-        corpus = corpus_of(model.cfg)
-    model.to(device := pick_device(flags["device"])).cfg.dtype = flags["dtype"]
-    settings = [s for s in settings if not s[1] or can_draft(model)]
-    totals = {s: [0.0, 0, 0] for s in settings}
-    with evaluating(model):
-        for i, prompt in enumerate([[0], *held_out_prompts(model, corpus, prompts)]):
-            for temperature, draft, confidence in settings:
-                sampler, start = nf.Sampler(temperature, seed=i), measure.clock(device)
-                made = list(
-                    nf.generate(model, prompt, min(model.cfg.seq_len - len(prompt), 96), sampler, draft, confidence)
-                )
-                found = measure.clock(device) - start, len(made), sum(token.origin != "drafted" for token in made)
-                if i:  # the first prompt warms up
-                    key = temperature, draft, confidence
-                    totals[key] = [total + x for total, x in zip(totals[key], found)]
-    return {"settings": totals}
+        prompts = [as_ids(model, text) for text in texts or ()]
+        prompts = prompts or held_out_prompts(model, corpus_of(model.cfg), PROMPTS)
+    model.to(pick_device(flags["device"])).cfg.dtype = flags["dtype"]
+    has_peer = model.cfg.size == "pretrained" and type(model.lm) is nf.Transformer and find_spec("transformers")
+    drafts = can_draft(model)
+    settings = [s for s in settings if not s.draft or (has_peer if s.draft in PEERS else drafts)]
+    return {"settings": timed(model, prompts, settings, whole=source in METHODS)}  # an untrained model only loops
 
 
 def interleaved(jobs: Jobs, args: argparse.Namespace, ranks: int = 1) -> list[Row]:
@@ -287,15 +283,23 @@ def loss(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
 
 
 def decode(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
-    drafts = [(0, 0.0), *((k, 0.0) for k in args.drafts), (max(args.drafts), 0.3), ("auto", 0.0)]
-    settings = [(temperature, *draft) for temperature in (0.8, 0.0) for draft in drafts]
+    """transformers decodes a pretrained model too, beside the first run."""
+    drafts: list[tuple[Any, float]] = [(0, 0.0), *((k, 0.0) for k in args.drafts)]
+    if args.drafts:
+        drafts.append((max(args.drafts), 0.3))
+    drafts += [("auto", 0.0), *((peer, 0.0) for peer in PEERS)]
+    settings = [Setting(temperature, *draft) for temperature in (0.8, 0.0) for draft in drafts]
     sources, rows = args.runs or ["ntp", "ncp"], []
+    texts = read_prompts(args.prompts, args.typed.get("encoding", "utf-8")) if args.prompts else None
+    if texts and len(texts) > PROMPTS:
+        texts = [texts[i * len(texts) // PROMPTS] for i in range(PROMPTS)]
     if not args.runs:
         nf.notice("timing untrained models; name trained runs to time their drafts: bench.py decode RUN...")
     found: dict[str, list[Row]] = {source: [] for source in sources}
     looks = style([script_of(source) for source in sources], METHODS)
     for source in tqdm(sources * args.rounds, leave=False):
-        job = partial(time_decoding, source, args.flags, settings, 12 if args.runs else 2)
+        its_settings = [s for s in settings if s.draft not in PEERS or source == sources[0]]
+        job = partial(time_decoding, source, args.flags, its_settings, texts)
         found[source].append(measure.isolated(job, args.flags["device"]))
     for source, rounds in found.items():
         if failed := [r for r in rounds if "error" in r]:
@@ -303,30 +307,25 @@ def decode(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
             continue
         for key, (_, tokens, passes) in rounds[0]["settings"].items():
             speeds = [tokens / r["settings"][key][0] for r in rounds]
-            gain = statistics.median(r["settings"][key[0], 0, 0.0][0] / r["settings"][key][0] for r in rounds)
+            plain = [r["settings"][Setting(key.temperature, 0)] for r in rounds]
+            gain = statistics.median(speed * seconds / n for speed, (seconds, n, _) in zip(speeds, plain))
             speed = statistics.median(speeds)
             row = {"tokens_per_second": speed, "spread": (max(speeds) - min(speeds)) / 2 / speed, "speedup": gain}
-            rows.append(
-                {
-                    "run": source,
-                    **dict(zip(["temperature", "draft", "confidence"], key)),
-                    **row,
-                    "per_pass": tokens / passes,
-                }
-            )
+            rows.append({"run": source, **key._asdict(), **row, "tokens": tokens, "per_pass": tokens / passes})
     with figure(args.figures / "decode.png", 2) as axes:
         for ax, temperature in zip(axes, (0.8, 0.0)):
             for source, look in zip(sources, looks):
                 mine = [
                     r for r in rows if (r["run"], r.get("temperature"), r.get("confidence")) == (source, temperature, 0)
                 ]
-                points = [(r["draft"], r["tokens_per_second"]) for r in mine if r["draft"] != "auto"]
+                points = [(r["draft"], r["tokens_per_second"]) for r in mine if isinstance(r["draft"], int)]
                 ax.plot(*zip(*points), marker="o", label=Path(source).name, **look)
             ax.set(xlabel="draft length", ylim=0, title=f"tokens a second, temperature {temperature}")
             axes[0].legend(frameon=False)
     return rows, {
         "run": "{run}", "temperature": "{temperature}", "draft": "{draft}", "confidence": "{confidence}",
-        "tokens/pass": "{per_pass:.2f}", "tokens/s": "{tokens_per_second:,.0f} ± {spread:.0%}",
+        "tokens": "{tokens:,}", "tokens/pass": "{per_pass:.2f}",
+        "tokens/s": "{tokens_per_second:,.0f} ± {spread:.0%}",
         "speed-up": "{speedup:.2f}",
     }  # fmt: skip
 
@@ -395,7 +394,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--objectives", nargs="+", default=METHODS, help='rows, such as ntp "fsp --tau 100" qwen3')
     parser.add_argument("--future-tokens", nargs="+", type=int, default=[1, 2, 4, 8], help="MTP heads, for memory")
-    parser.add_argument("--drafts", nargs="+", type=int, default=[1, 2, 3, 4, 8], help="draft lengths, for decode")
+    parser.add_argument("--drafts", nargs="*", type=int, default=[1, 2, 3, 4, 8], help="lengths to time besides auto")
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help="for decode; unset: from the validation split")
     parser.add_argument("--ranks", type=int, default=1, help="DDP processes for train, each with --batch-size rows")
     parser.add_argument("--card", type=float, metavar="GB", help="for estimate: fit each row into this much memory")
     parser.add_argument("--against", type=Path, metavar="DIR", help="for race: the other checkout")

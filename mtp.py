@@ -88,6 +88,8 @@ class MTP(nf.Objective):
         self.n = 2 if cfg.variant == "skip" else cfg.future_tokens
         make = {"parallel": nf.Block, "skip": nf.Block, "linear": linear_head, "deepseek": DeepSeekModule}[cfg.variant]
         self.heads = nn.ModuleList(make(cfg) for _ in range(self.n - 1))  # type: ignore[operator]
+        if cfg.variant == "deepseek":  # this changes nothing, except on a pretrained model
+            self.heads = nn.ModuleList(nf.standardised(head, cfg) for head in self.heads)
         self.aux_lr = cfg.head_lr  # the learning rate of everything outside `lm`
 
     def forward(self, batch: nf.Batch) -> nf.Loss:

@@ -11,9 +11,11 @@ import torch
 from methods import OBJECTIVES, ROOT, SHAPE, argv, configure, every_objective, needs_packages, run, train
 
 import bench
+import nanofuture as nf
 from hilp import HiLP
 from mtp import MTP
 from nanofuture.data.opening import open_corpus
+from nanofuture.lab.decoding import Stopwatch
 from nanofuture.train import meter
 from ntp import NTP
 
@@ -128,3 +130,15 @@ def test_every_suite_runs(text, tmp_path):
         False,
         True,
     ] * 2
+
+
+def test_decoding_is_timed_up_to_the_end_of_the_text_or_the_start_of_a_loop():
+    def followed(text, end=()):
+        watch = Stopwatch(nf.Tokenizer("bytes"), torch.device("cpu"), whole=False)
+        ids = [*text, *end]
+        stopped = any(watch.lap(ids[i : i + 2]) for i in range(0, len(ids), 2))
+        return stopped, watch.passes[-1][1], len(watch.passes)
+
+    assert followed(range(200)) == (False, 200, 100)
+    assert followed(range(20), end=[256, 1, 2]) == (True, 21, 11)
+    assert followed(bytes(range(20)) + b"abcdefghij" * 20) == (True, 30, 15)

@@ -24,13 +24,13 @@ EDITS = {
     "model.py": {
         "linear": [("std=std)\n    return layer", "std=2 * std)\n    return layer")],
         "RMSNorm.__init__": [("torch.ones(width)", "2 * torch.ones(width)")],
-        "RMSNorm.forward": [("quicker(F.rms_norm)", "quicker(F.layer_norm)"), ("EPS = 1e-6", "EPS = 1e-3")],
+        "RMSNorm.forward": [("quicker(F.rms_norm)", "quicker(F.layer_norm)"), ("eps=self.eps", "eps=1e-3")],
         "SwiGLU.__init__": [("self.up = linear(inputs, hidden, std)", "self.up = linear(inputs, hidden, 2 * std)")],
         "SwiGLU.forward": [RELU2],
         "attend": [("scaled_dot_product_attention(q, k, v", "scaled_dot_product_attention(3 * q, k, v")],
-        "rope_angles": [("ROPE_BASE ** (", "10 ** (")],
+        "rope_angles": [("base ** (", "10 ** (")],
         "rotate": [("x * cos, partner, sin)", "x * cos, partner, sin / 2)")],
-        "Attention.__init__": [("torch.arange(cfg.seq_len)", "torch.arange(cfg.seq_len) // 2")],
+        "Attention.__init__": [("(usual_positions, C", "(usual_positions // 2, C")],
         "Attention.forward": [("            q = self.q_norm(q)\n", "")],
         "Block.__init__": [("cfg.width**-0.5, 0.0", "cfg.width**-0.5, 0.1")],
         "Block.forward": [("return self.sublayers(", "return x + self.sublayers(")],
@@ -48,7 +48,7 @@ EDITS = {
         "set_loss": [("all_outside - inside", "all_outside - 2 * inside", "fsp")],
         "distillation_loss": [("teacher_logits.detach()", "teacher_logits", "released")],
         "Unembedding.__init__": [("cfg.width**-0.5", "1.0", "hilp")],
-        "Unembedding.forward": [("F.linear(h, self.weight)", "F.linear(h, self.weight).tanh()")],
+        "Unembedding.forward": [("linear(h, self.weight)", "linear(h, self.weight).tanh()")],
         "Unembedding.frozen": [("p.detach() for", "p for", "nextlat")],
         "Unembedding.cross_entropy": [("return self.loss(token_loss", "return 2 * self.loss(token_loss")],
         "Unembedding.bag_loss": [("return self.loss(set_loss", "return 2 * self.loss(set_loss", "fsp")],
@@ -76,10 +76,10 @@ EDITS = {
         "Optimizer.zero_grad": [("p.grad = None", "pass")],
     },
 }  # fmt: skip
-# These play no part in a training step. The tests of decoding, evaluation and resuming cover them.
+# These play no part in a training step. The tests of decoding, evaluation, resuming and --freeze cover them.
 NOT_IN_TRAINING = {
     "Cache.extend", "position_ids", "LanguageModel.states", "LanguageModel.forward", "Unembedding.score",
-    "Optimizer.state_dict", "Optimizer.load_state_dict",
+    "Optimizer.state_dict", "Optimizer.load_state_dict", "backbone_of",
 }  # fmt: skip
 CASES = {
     f"{function}-{i}": (file, *edit, "ntp")[:4]

@@ -420,3 +420,11 @@ def test_effective_rank():
     x = torch.tensor([[1.0, 0, 0], [-1, 0, 0], [0, 1, 0], [0, -1, 0]])
     assert nf.latent_health("x", [x]) == pytest.approx({"x_rank": 2, "x_spread": 1})
     assert nf.latent_health("x", [x + torch.tensor([0, 0, 3])]) == pytest.approx({"x_rank": 2, "x_spread": 0.1})
+
+
+def test_a_large_vocabulary_is_drawn_from_by_its_weights():
+    weights, sampler = np.zeros(5000), nf.Sampler()
+    weights[[0, 255, 256, 4999]] = [1, 2, 3, 4]
+    drawn = collections.Counter(sampler.draw(weights) for _ in range(4000))
+    assert drawn.keys() == {0, 255, 256, 4999}
+    assert [drawn[i] / 4000 for i in (0, 255, 256, 4999)] == pytest.approx([0.1, 0.2, 0.3, 0.4], abs=0.03)

@@ -51,7 +51,7 @@ def test_an_ending_is_drawn_by_its_probability_given_the_prompts_text():
         return model.lm(torch.tensor([ids[:-1]]))[0].softmax(-1)[range(len(ids) - 1), ids[1:]].prod().item()
 
     exact = {ids: p(ids) for ids in [(0, 3), (0, 4), (0, 1, 2), (0, 1, 5)]}  # all that spell "xab" and stop there
-    drawn = Counter(tuple(heal(model, codec, [0, 1, 2], sampler)[0]) for _ in range(1500))
+    drawn = Counter(tuple(ids) for ids, _ in heal(model, codec, [[0, 1, 2]] * 1500, [sampler] * 1500))
     shares = np.array([*exact.values()]) / sum(exact.values())
     assert drawn.keys() <= exact.keys()
     assert np.all(abs([drawn[ids] for ids in exact] - 1500 * shares) < 4 * np.sqrt(1500 * shares * (1 - shares)) + 1)

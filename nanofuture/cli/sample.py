@@ -45,6 +45,7 @@ def sample_command(cls: type[Objective], parser: Parser, argv: list[str]) -> Non
     parser.add_argument(
         "--prompts", type=Path, metavar="FILE", help="one on each line, or in each record of JSON Lines"
     )
+    parser.add_argument("--encoding", default="utf-8", help="of that file (default: utf-8)")
     parser.add_argument("--num-samples", type=int, default=1, metavar="N", help="for each prompt, drawn in batches")
     parser.add_argument("--jsonl", action="store_true", help='print one {"text": ...} on each line, as --data reads')
     parser.add_argument("--tokens", type=int, default=400, help="the most to add (default: 400)")
@@ -69,7 +70,7 @@ def sample_command(cls: type[Objective], parser: Parser, argv: list[str]) -> Non
     sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
     if args.prompts or args.num_samples > 1 or args.jsonl:
         model.cfg.require(not (args.colour and args.jsonl), "--jsonl has no colours; leave --colour out")
-        prompts = read_prompts(args.prompts) if args.prompts else [args.prompt]
+        prompts = read_prompts(args.prompts, args.encoding) if args.prompts else [args.prompt]
         print_samples(model, prompts, args, sampling, options)
     elif not args.prompt and find_task(model.cfg.data):
         print_answers(model, **options)

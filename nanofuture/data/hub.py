@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from nanofuture.base.files import write_atomically
 
 KEPT = "tokenizer"  # the folder in which a run or shards keep their copy of one
 TOKENIZER_FILES = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "chat_template.jinja",
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json",
+    "chat_template.jinja",
 )  # fmt: skip
 # Byte-level BPE writes each byte as one printable character: itself if it is one, and otherwise one from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -25,7 +27,8 @@ LETTERS = {byte: chr(byte) for byte in _PRINTABLE} | {byte: chr(256 + i) for i, 
 def is_hub_name(name: str) -> bool:
     """OWNER/MODEL, unless it could be a mistyped path: that must not be sent to the Hub."""
     owner = name.partition("/")[0]
-    return bool(re.fullmatch(r"\w[\w-]*/\w[\w.-]*", name)) and owner != "runs" and not Path(owner).exists()
+    is_a_path = owner == "runs" or name.endswith(".pt") or os.path.exists(owner)
+    return bool(re.fullmatch(r"\w[\w-]*/\w[\w.-]*", name)) and not is_a_path
 
 
 def fetched(name: str, files: tuple[str, ...]) -> Path:

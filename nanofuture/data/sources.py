@@ -284,22 +284,23 @@ def _refuse_chat(values: Iterable[Any], where: str) -> None:
         raise UserError(f"{where} holds chat messages, not text; write each conversation as one string, under 'text'")
 
 
-def read_prompts(path: Path) -> list[str]:
+def read_prompts(path: Path, encoding: str = "utf-8") -> list[str]:
     """One in each record, under "prompt" or "text"; in plain text, one on each line that is not blank."""
     if not path.is_file():
         raise UserError(f"--prompts {path} is not a file")
+    check_encoding(encoding)
     if kind(path) in (*JSON, *TABLES, ".parquet"):
-        prompts = _prompts_in_records(path)
+        prompts = _prompts_in_records(path, encoding)
     else:
-        prompts = [line.rstrip("\n") for line in _lines(path, "utf-8") if line.strip()]
+        prompts = [line.rstrip("\n") for line in _lines(path, encoding) if line.strip()]
     if not prompts:
         raise UserError(f"{path} holds no prompts")
     return prompts
 
 
-def _prompts_in_records(path: Path) -> list[str]:
+def _prompts_in_records(path: Path, encoding: str) -> list[str]:
     for field in ("prompt", "text"):
         with suppress(MissingField):
-            if has_records(path, [field], "utf-8"):
-                return ["".join(document) for document in read_documents([path], [field])]
+            if has_records(path, [field], encoding):
+                return ["".join(document) for document in read_documents([path], [field], encoding)]
     raise UserError(f'{path} must have a field named "prompt" in every record, or else one named "text"')

@@ -1,8 +1,8 @@
 """A quicker F.linear for decoding on x86 CPUs.
 
 Checking four drafts should cost no more than one token does, since the time goes on reading the weights. But MKL's
-product for a few rows can take twice as long as for one. oneDNN's does not, once it has a copy of the weights in its own
-layout. `torch.backends.mkldnn.enabled = False` turns this off.
+product for a few rows can take twice as long as for one. oneDNN's does not, once it has a copy of the weights in its
+own layout. `torch.backends.mkldnn.enabled = False` turns this off.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,6 @@
 """Many sequences at once. A pass reads every weight whatever the batch, so this is far quicker than one at a time.
 
-All sequences of a batch are always equally long: the first pass reads as far as the shortest prompt, and a sequence whose
+The sequences of a batch are always equally long: the first pass reads as far as the shortest prompt, and one whose
 prompt goes on takes its next token from there. So no padding, mask or position ids are needed, and any model will do.
 """
 
@@ -54,7 +54,7 @@ def generate_batch(
 
 def batches(model: Objective, lengths: dict[int, int]) -> Iterator[list[int]]:
     """The keys of `lengths`, in groups of similar length whose cache fits in CACHE_BYTES."""
-    cfg, batch = model.cfg, []
+    cfg, batch = model.cfg, list[int]()
     per_token = 2 * cfg.layers * cfg.kv_heads * (cfg.head_dim or cfg.width // cfg.heads)
     for i in sorted(lengths, key=lengths.__getitem__):
         size = 4 * (len(batch) + 1) * (lengths[i] * per_token + cfg.vocab_size)

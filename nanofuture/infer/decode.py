@@ -22,6 +22,8 @@ from nanofuture.infer.shortlist import narrowed, shortlist_of
 from nanofuture.model import Cache, States
 from nanofuture.objective import Objective
 
+BLOCK = 256  # tokens: see `Sampler.draw`
+
 
 class Token(NamedTuple):
     id: int
@@ -68,6 +70,9 @@ class Sampler:
     def draw(self, weights: np.ndarray) -> int:
         if self.temperature == 0:
             return int(weights.argmax())
+        if len(weights) > 16 * BLOCK:  # a running sum over a whole vocabulary is slow, so first draw a block of it
+            first = BLOCK * self.draw(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)))
+            return first + self.draw(weights[first : first + BLOCK])
         mass = weights.cumsum()
         return int(mass.searchsorted(self.rng.random() * mass[-1], side="right"))
 

@@ -131,7 +131,7 @@ def _check(model: Objective, folder: Path) -> None:
 
 def _altered(model: Objective, evidence: str) -> UserError:
     return UserError(
-        f"{type(model).__name__} alters the backbone in a way that Qwen3 and Llama cannot hold: {evidence}; nothing was "
+        f"{type(model).__name__} alters the backbone in a way that transformers cannot hold: {evidence}; nothing was "
         "exported, but sample and eval --tasks still work"
     )
 

@@ -19,34 +19,38 @@ LONGEST = 16
 # Work is counted in calls to torch, which is most of what one token costs a small model. As much as a call is:
 WEIGHTS_A_CALL = 2**14  # reading this many weights of a matrix,
 LOGITS_A_CALL = 2**9  # or sampling from this many logits.
-# What verifying a draft adds to a pass, and each of its tokens. They err high, since too low a cost would lose time.
-CHECKING, CHECKING_EACH = 0.45, 0.03
+# What verifying a draft adds to a pass's calls, and what each of its tokens adds to all of its work.
+# These err high, since too low a cost would lose time.
+CHECKING, CHECKING_EACH = 0.55, 0.03
 ALLOWANCE = 0.01  # what each pass may spend on trying a useless drafter again
 
 
 class _Work(TorchFunctionMode):
-    done = 0.0
+    calls = done = 0.0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         if isinstance(result, torch.Tensor) and result.dim():  # scalars are constants, which a first call may cache
+            self.calls += 1
             self.done += 1 + (args[1].numel() / WEIGHTS_A_CALL if function is F.linear else 0)
         return result
 
 
-def draft_costs(model: Objective, draft_head: Unembedding) -> list[float]:
+def draft_costs(model: Objective, draft_head: Unembedding | None = None) -> list[float]:
     """What drafting 1, 2, ... tokens adds to a pass. Each token after the second is taken to cost as that one does."""
     lm, token = model.lm, torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    sampling, work = 6 + model.cfg.vocab_size / LOGITS_A_CALL, []
+    sampling = 6 + model.cfg.vocab_size / LOGITS_A_CALL
+    work: list[float] = []
     with torch.inference_mode(False), torch.no_grad(), _Work() as counter:  # so that every product is an F.linear
         states = lm.states(token, Cache(1))
+        checking = CHECKING * counter.calls
         for h in itertools.chain([states["h"]], itertools.islice(model.draft(states, lambda _: token, Cache(1)), 2)):
-            (draft_head if work else lm.head)(h)
+            (draft_head if work and draft_head else lm.head)(h)
             work.append(counter.done + sampling)
             counter.done = 0
     plain, *guesses = work
     lengths = range(1, LONGEST + 1) if guesses else ()
-    return [CHECKING + k * CHECKING_EACH + (guesses[0] + (k - 1) * guesses[-1]) / plain for k in lengths]
+    return [k * CHECKING_EACH + (checking + guesses[0] + (k - 1) * guesses[-1]) / plain for k in lengths]
 
 
 class Pacer:

@@ -44,7 +44,7 @@ def continue_texts(
     head: str = "ntp",
     until: Sequence[Sequence[str]] | None = None,
 ) -> list[str]:
-    """The new text for each prompt, in batches. The i-th has up to tokens[i], and ends before any string in until[i]."""
+    """Each prompt's new text, in batches. The i-th has up to tokens[i], and ends before any string in until[i]."""
     healed = heal(model, tokenizer, prompts, samplers, head)
 
     def text(i: int, ids: list[int]) -> str:

@@ -1,7 +1,7 @@
 """--freeze: the backbone stays as it is, and only the objective's own parts train.
 
-Nearly all of such a step would go on the backbone and on its head. So the backbone's states are computed once and reused
-in later epochs, and the losses are taken over the commonest tokens, which are the ones that are drafted.
+Nearly all of such a step would go on the backbone and on its head. So the backbone's states are computed once and
+reused in later epochs, and the losses are taken over the commonest tokens, the only ones that are drafted.
 """
 
 import math
@@ -36,12 +36,12 @@ def freeze(model: Objective) -> None:
 
 
 def is_frozen(model: Objective) -> bool:
-    """Whether no part of the language model trains. It may hold parts of the objective's, which --freeze leaves free."""
+    """Whether no part of the language model trains. With --freeze, an objective's own parts in it still do."""
     return not any(p.requires_grad for p in model.lm.parameters())
 
 
 class Standardised(nn.Module):
-    """mean + std * f((h - mean) / std, ...), for each channel's mean and standard deviation in the backbone's states."""
+    """mean + std * f((h - mean) / std, ...), with each channel's mean and standard deviation over the states."""
 
     mean: Tensor
     std: Tensor
@@ -105,7 +105,8 @@ def _epoch(cfg: Config, corpus: Corpus) -> int:
 @contextmanager
 def shortcuts(model: Objective, corpus: Corpus) -> Iterator[None]:
     """For the length of training, if the language model is frozen. Neither changes what a script has to call."""
-    cfg, lm, patches = model.cfg, model.lm, []
+    cfg, lm = model.cfg, model.lm
+    patches: list[tuple[nn.Module, str, Callable[..., Any]]] = []
     if cfg.freeze and is_frozen(model):
         if not isinstance(corpus, TaskCorpus) and cfg.steps > _epoch(cfg, corpus):
             cache = StateCache(model)

@@ -39,6 +39,8 @@ def plan(cls: type[Objective], typed: dict[str, Any]) -> tuple[Config, Corpus]:
         cfg, corpus = completed(cls, flags)
         report_overruled(cls.config_class().sized(**flags), typed)
         cfg.require(cfg.init_from or not typed.get("freeze"), "--freeze needs a trained backbone; add --init-from")
+        shaped = cfg.size != "pretrained" or cfg.init_from or "layers" in typed
+        cfg.require(shaped, "--size pretrained has no shape of its own; name a model with --init-from")
         if cfg.init_from:
             _check_same_meaning(cfg, corpus)
         if cfg.init_from and "first_batch" not in typed:
