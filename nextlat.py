@@ -57,6 +57,10 @@ class Config(nf.Config):
     def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
         return tuned_for(task, size)  # see the end of this file
 
+    @classmethod
+    def pretrained_defaults(cls, frozen: bool) -> dict[str, Any]:
+        return AS_A_DRAFTER if frozen else FINE_TUNING  # see the end of this file
+
 
 class GluCross(nn.Module):
     """Joins two vectors as a gated linear unit (GLU) does: the second decides how much of each channel passes."""
@@ -221,6 +225,10 @@ class NextLat(nf.Objective):
 # Tuned defaults.
 
 PAPER_WIDTH = 1536  # at which HiLP's paper chose its weights and learning rates
+
+# On a pretrained model. A drafter reads its own states, so it trains on two steps; an untrained one must pull gently.
+AS_A_DRAFTER = {"combine": "mlp", "horizon": 2, "latent_weight": 1.0, "latent_lr": 4e-3}
+FINE_TUNING = {"combine": "mlp", "latent_weight": 0.1, "kl_weight": 0.01, "latent_lr": 1e-3}
 
 
 def scale_to_width(cfg: Config) -> None:

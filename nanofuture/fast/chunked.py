@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from nanofuture.base.errors import UserError
 from nanofuture.fast.gradients import Gradients, KnownGradients, gradients_of
+from nanofuture.fast.products import product
 
 # In logits. A chunk is what one matrix product makes, and a tile is the part of it that a loss gets at once.
 CPU_TILE = 2**19  # a loss and its backward make many passes, so these should stay in the cache
@@ -172,11 +173,11 @@ class _Product:
         self.x, self.W = self.h.detach().to(dtype), weight.detach().to(dtype)
 
     def forward(self, rows: slice) -> Tensor:
-        return self.x[rows] @ self.W.T
+        return product(self.x[rows], self.W)
 
     def backward(self, rows: slice, dz: Tensor, gradients: Gradients) -> None:
         if self.h.requires_grad:
-            gradients[self.h][rows] += dz @ self.W
+            gradients[self.h][rows] += product(dz, self.W.T)
         if not self.weight.requires_grad:
             return
         dW, x = gradients[self.weight], self.x[rows]  # a bf16 product is still summed in fp32

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanofuture.fast.packed import when_decoding
+from nanofuture.fast.packed import LEAST_WEIGHTS, when_decoding
 
 LEAST_WORK = 2**22  # multiplications in a product; for fewer, a call to oneDNN costs more than it saves
 
@@ -41,15 +41,21 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """The same for a large weight, by whichever library is quicker."""
+    large = weight.numel() >= LEAST_WEIGHTS
+    return onednn_linear(x, weight) if large and suits_onednn(x, weight) else x @ weight.T
+
+
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias  # each lookup shows in the time to decode a token
         if bias is not None:
             return F.linear(x, weight, bias)
-        product = when_decoding(F.linear, weight)
-        if product is F.linear and suits_onednn(x, weight):
+        linear = when_decoding(F.linear, weight)
+        if linear is F.linear and suits_onednn(x, weight):
             return _OneDNN.apply(x, weight)
-        return product(x, weight)
+        return linear(x, weight)
 
 
 class _OneDNN(torch.autograd.Function):
@@ -61,11 +67,11 @@ class _OneDNN(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:  # type: ignore[override]
         x, weight = ctx.saved_tensors
-        product = F.linear if torch.is_grad_enabled() else onednn_linear  # a second derivative needs the graph
-        dx = product(grad, weight.T) if ctx.needs_input_grad[0] else None
+        linear = F.linear if torch.is_grad_enabled() else onednn_linear  # a second derivative needs the graph
+        dx = linear(grad, weight.T) if ctx.needs_input_grad[0] else None
         if not ctx.needs_input_grad[1]:
             return dx, None
         x, grad = x.flatten(0, -2).T, grad.flatten(0, -2).T  # (inputs, rows) and (outputs, rows)
         if len(grad) <= len(x):  # the first argument gets copied, so let that be the smaller
-            return dx, product(grad, x)
-        return dx, product(x, grad).T.contiguous()
+            return dx, linear(grad, x)
+        return dx, linear(x, grad).T.contiguous()

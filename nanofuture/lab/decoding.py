@@ -62,8 +62,10 @@ def timed(model: Objective, prompts: list[list[int]], settings: list[Setting], w
             tokens = min(T - len(prompt), TOKENS if seed else 8)  # the first only warms up
             for setting in settings:
                 watch = Stopwatch(tokenizer, model.device, whole)
-                run = _theirs if setting.draft in PEERS else _ours
-                run(peer if setting.draft in PEERS else model, prompt, tokens, setting, seed, watch.lap)
+                if setting.draft in PEERS:
+                    _theirs(peer, prompt, tokens, setting, seed, watch.lap)
+                else:
+                    _ours(model, prompt, tokens, setting, seed, watch.lap)
                 if seed:
                     found = *watch.passes[-1][:2], len(watch.passes)
                     totals[setting] = [total + x for total, x in zip(totals[setting], found)]
