@@ -34,7 +34,7 @@ import nanofuture as nf
 from nanofuture.base.errors import Parser, one_line_errors
 from nanofuture.base.flags import as_words
 from nanofuture.config import GPU_SIZES
-from nanofuture.data.corpus import TaskCorpus
+from nanofuture.data.examples import TaskCorpus
 from nanofuture.data.opening import open_corpus
 from nanofuture.data.shards import Shard
 from nanofuture.data.sources import read_prompts

@@ -73,7 +73,7 @@ def bag_of_words(batch: nf.Batch, tau: int) -> tuple[Tensor, Tensor]:
     bag = batch.ahead(offsets)
     valid = batch.valid(offsets)  # False beyond t's sequence or document
 
-    gaps = steps_since_last_seen(batch.tokens, never=tau)  # (B, T+1)
+    gaps = steps_since_last_seen(batch.targets, never=tau)  # (B, T+1)
     gap = nf.look_ahead(gaps, offsets)  # of each entry, (B, T, tau-1)
     entries_before = offsets - 2
     first = gap > entries_before  # the same token was last seen before the bag began

@@ -209,7 +209,7 @@ class HiLP(nf.Objective):
         h_hat = h
         errors, students = [], []
         for i in range(1, cfg.horizon + 1):
-            e = self.lm.embed(batch.ahead(i))  # e_{t+i}, of the true token, (B, T, D)
+            e = self.lm.embed(batch.input_ahead(i))  # e_{t+i}, of the true token, (B, T, D)
             h_hat = self.dynamics(h_hat, e)  # (B, T, D); not detached, so the error reaches back to h_t
             errors.append(prediction_error(h_hat, h, i, batch))  # Eq. B
 
@@ -275,7 +275,7 @@ class HiLP(nf.Objective):
         h = self.lm.states(batch.inputs)["h"]  # (1, T, D)
         h_hat = h
         for i in range(1, 5):
-            h_hat = self.dynamics(h_hat, self.lm.embed(batch.ahead(i)))
+            h_hat = self.dynamics(h_hat, self.lm.embed(batch.input_ahead(i)))
             view.guess(f"rollout, fed {i} true", self.lm.head(h_hat), ahead=i + 1, drift=drift(h_hat, nf.shift(h, i)))
 
         weights, _ = self.swa.attend(h)  # (1, T, k, heads, 1)
@@ -337,13 +337,19 @@ def scale_to_width(cfg: Config) -> None:
 
 def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
     """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
-    flags = {"latent_lr": 1e-3, "latent_weight": 10.0, "upper_weight": 1.0}  # tasks were tried at these only
+    flags: dict[str, Any] = {
+        "latent_lr": 1e-3,
+        "latent_weight": 10.0,
+        "upper_weight": 1.0,
+    }  # tasks were tried at these only
     flags["lookahead"] = min(Config.lookahead, task.prompt + task.answer - 1)  # any further, u would have no target
     if task.kind == "star":
         # NextLat's authors roll out for two steps fewer than the path has nodes, and weigh all losses alike.
         flags |= {"horizon": max(task.answer - 2, 1), "latent_weight": 1.0, "kl_weight": 1.0}
         if size == "tiny":
             flags["latent_lr"] = 3e-3  # the backbone's learning rate there
+    if task.kind == "a5":  # as NextLat's authors have it for state tracking
+        flags |= {"latent_weight": 1.0, "kl_weight": 0.0, "latent_lr": 1e-2, "combine": "concat"}
     return flags
 
 

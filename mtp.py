@@ -109,7 +109,7 @@ class MTP(nf.Objective):
         s_k = self.lm.states(batch.inputs)["h"]  # s_1, (B, T, D)
         L = [self.head_loss(1, s_k, batch)]
         for k in range(2, self.n + 1):
-            e = self.lm.embed(batch.ahead(k - 1))  # e_{t+k-1}, of the true token, (B, T, D)
+            e = self.lm.embed(batch.input_ahead(k - 1))  # e_{t+k-1}, of the true token, (B, T, D)
             s_k = self.heads[k - 2](s_k, e, cache=None)  # heads[0] is head 2
             L.append(self.head_loss(k, s_k, batch))
         return self.total(L)
@@ -231,7 +231,7 @@ class MTP(nf.Objective):
     def inspect(self, batch: nf.Batch, view: nf.View) -> None:
         """For `inspect`: each extra head's guess."""
         states = self.lm.states(batch.inputs)
-        for k, s_k in enumerate(self.draft(states, batch.ahead), start=2):
+        for k, s_k in enumerate(self.draft(states, batch.input_ahead), start=2):
             view.guess(f"head {k}", self.lm.head(s_k), ahead=k)
         if self.cfg.variant == "skip":
             P = self.lm.head(self.head(2, states["z"])).softmax(-1)  # (1, T, V)

@@ -63,6 +63,7 @@ class Config(nf.Config):
     beta: float = nf.flag(1.0, "weight of the codebooks' loss")
     revive_weight: float = nf.flag(1.0, "weight of the pull that keeps entries in use; 0 is the paper")
     future_tokens: int = nf.flag(1, "above 1, adds multi-token prediction heads as in mtp.py", least=1)
+    mtp_variant: Literal["parallel", "deepseek"] = nf.flag("parallel", "their kind; the paper's table 8 has DeepSeek's")
     mtp_weight: float = nf.flag(1.0, "weight of each of those heads' losses")
     concept_gate: bool = nf.flag(False, "let those heads read the predicted concept")
     graft: bool = nf.flag(False, "start as the plain backbone; --init-from a model without concepts turns it on")
@@ -78,6 +79,11 @@ class Config(nf.Config):
         self.require(self.future_tokens > 1 or not self.concept_gate, "--concept-gate needs --future-tokens above 1")
         self.require(self.adapt == "full" or self.init_from, f"--adapt {self.adapt} needs --init-from RUN")
         self.require(self.residuals != "attnres" or not self.graft, "attnres cannot start as the plain backbone")
+
+    @classmethod
+    def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
+        short = task.prompt + task.answer < 2 * cls.concept_size
+        return {"seq_len": 2 * cls.concept_size} if short and task.aligned else {}  # room for two concepts
 
     @classmethod
     def init_defaults(cls, script: str, flags: dict[str, Any]) -> dict[str, Any]:
@@ -305,8 +311,7 @@ class NCP(nf.Objective):
 
     def draft(self, states: nf.States, ahead: nf.Ahead, cache: nf.Cache | None = None) -> Iterator[Tensor]:
         """For `sample --draft`: the extra heads' states. Their guesses are then checked by `lm`, all in one pass."""
-        for i in range(2, self.cfg.future_tokens + 1):
-            yield head_state(self, i, states, cache)
+        return head_states(self, states, ahead, cache)
 
     def inspect(self, batch: nf.Batch, view: nf.View) -> None:
         """For `inspect`: each chunk's codes, predicted and true, and other chunks that share them."""
@@ -317,8 +322,8 @@ class NCP(nf.Objective):
         states, c, c_hat = self.lm.states_and_concepts(batch.inputs)
         _, other_c, _ = self.lm.states_and_concepts(view.other_text.inputs)
         view.codes(codes(c_hat), codes(c), codes(other_c), size=self.cfg.concept_size)
-        for i in range(2, self.cfg.future_tokens + 1):
-            view.guess(f"head {i}", self.lm.head(head_state(self, i, states)), ahead=i)
+        for i, state in enumerate(head_states(self, states, batch.input_ahead), start=2):
+            view.guess(f"head {i}", self.lm.head(state), ahead=i)
 
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
         """Logs how much of the codebooks is in use, and whether the concepts have collapsed."""
@@ -524,7 +529,8 @@ class CachedChunks(Chunks):
 
 def add_ablations(model: NCP, cfg: Config) -> None:
     # --future-tokens: heads for x_{t+2}, x_{t+3}, ... --concept-gate: a gate for each, through which it reads c^.
-    model.heads = nn.ModuleList(nf.Block(cfg) for _ in range(cfg.future_tokens - 1))
+    head = DeepSeekModule if cfg.mtp_variant == "deepseek" else nf.Block
+    model.heads = nn.ModuleList(head(cfg) for _ in range(cfg.future_tokens - 1))
     model.g = nn.Parameter(torch.zeros(len(model.heads), cfg.width)) if cfg.concept_gate else None
 
     # --adapt: the paper adapts a trained model to new text by training only its quantiser, and compares that with
@@ -544,20 +550,45 @@ def start_as_identity(lm: ConceptLM) -> None:
             nn.init.zeros_(p)
 
 
-def head_state(model: NCP, i: int, states: nf.States, cache: nf.Cache | None = None) -> Tensor:
-    """The state that predicts x_{t+i}, (B, T, D), for i from 2."""
-    z = states["z"]  # (B, T, D)
-    if model.g is not None:
-        concept = F.rms_norm(states["c_hat"], z.shape[-1:], eps=1e-6)  # (B, T, D)
-        z = z + model.g[i - 2].tanh() * concept  # the gate starts shut, at 0
-    return model.lm.norm(model.heads[i - 2](z, cache))
+class DeepSeekModule(nn.Module):
+    """As in mtp.py: a head that reads the state of the head before it, and that head's target."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        D = cfg.width
+        self.e_norm = nf.RMSNorm(D)
+        self.h_norm = nf.RMSNorm(D)
+        self.M = nf.linear(2 * D, D)
+        self.block = nf.Block(cfg)
+        self.norm = nf.RMSNorm(D)
+
+    def forward(self, h: Tensor, e: Tensor, cache: nf.Cache | None) -> Tensor:
+        x = torch.cat([self.e_norm(e), self.h_norm(h)], dim=-1)  # (B, T, 2D)
+        x = self.M(x).to(h.dtype)  # (B, T, D); under autocast M gives bf16, but a residual stream stays in fp32
+        return self.norm(self.block(x, cache))
+
+
+def head_states(model: NCP, states: nf.States, ahead: nf.Ahead, cache: nf.Cache | None = None) -> Iterator[Tensor]:
+    """The states that predict x_{t+2}, x_{t+3}, ..., each (B, T, D)."""
+    chained = model.cfg.mtp_variant == "deepseek"
+    state = states["h"]
+    for i, head in enumerate(model.heads):
+        x = state if chained else states["z"]  # (B, T, D)
+        if model.g is not None:
+            concept = F.rms_norm(states["c_hat"], x.shape[-1:], eps=1e-6)  # (B, T, D)
+            x = x + model.g[i].tanh() * concept  # the gate starts shut, at 0
+        if chained:
+            e = model.lm.embed(ahead(i + 1))  # of the token that the head before it predicts
+            state = head(x, e, cache)
+        else:
+            state = model.lm.norm(head(x, cache))
+        yield state
 
 
 def mtp_loss(model: NCP, states: nf.States, batch: nf.Batch) -> Tensor:
     """The sum of the extra heads' cross-entropies, as in mtp.py."""
     losses = []
-    for i in range(2, model.cfg.future_tokens + 1):
-        state = head_state(model, i, states)
+    for i, state in enumerate(head_states(model, states, batch.input_ahead), start=2):
         losses.append(model.lm.head.cross_entropy(state, batch.ahead(i), batch.valid(i)))
     return torch.stack(losses).sum()
 

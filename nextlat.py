@@ -149,7 +149,7 @@ class NextLat(nf.Objective):
         h_hat = h
         errors, students = [], []
         for i in range(1, cfg.horizon + 1):
-            e = self.lm.embed(batch.ahead(i))  # e_{t+i}, of the true token, (B, T, D)
+            e = self.lm.embed(batch.input_ahead(i))  # e_{t+i}, of the true token, (B, T, D)
             h_hat = self.dynamics(h_hat, e)  # (B, T, D); not detached, so the error reaches back to h_t
 
             target = nf.shift(sg_h, i)  # position t now holds sg[h_{t+i}], (B, T, D)
@@ -204,7 +204,7 @@ class NextLat(nf.Objective):
         h = self.lm.states(batch.inputs)["h"]  # (1, T, D)
         h_hat = h
         for i in range(1, 5):
-            h_hat = self.dynamics(h_hat, self.lm.embed(batch.ahead(i)))
+            h_hat = self.dynamics(h_hat, self.lm.embed(batch.input_ahead(i)))
             true = nf.shift(h, i)  # h_{t+i}
             drift = (h_hat - true).norm(dim=-1) / true.norm(dim=-1)  # 0 is exact; 1 is as far off as h is long, (1, T)
             view.guess(f"rollout, fed {i} true", self.lm.head(h_hat), ahead=i + 1, drift=drift)
@@ -234,12 +234,14 @@ def scale_to_width(cfg: Config) -> None:
 
 def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
     """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
-    flags = {"latent_lr": 1e-3, "latent_weight": 10.0}  # tasks were tried at these only
+    flags: dict[str, Any] = {"latent_lr": 1e-3, "latent_weight": 10.0}  # tasks were tried at these only
     if task.kind == "star":
         # NextLat's authors roll out for two steps fewer than the path has nodes, and weigh all losses alike.
         flags |= {"horizon": max(task.answer - 2, 1), "latent_weight": 1.0, "kl_weight": 1.0}
         if size == "tiny":
             flags["latent_lr"] = 3e-3  # the backbone's learning rate there
+    if task.kind == "a5":  # as NextLat's authors have it for state tracking
+        flags |= {"latent_weight": 1.0, "kl_weight": 0.0, "latent_lr": 1e-2, "combine": "mlp"}
     return flags
 
 

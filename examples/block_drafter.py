@@ -181,7 +181,7 @@ class BlockDrafter(nf.Objective):
         # A block after every position would cost K+1 times a row, so draw N from those that have a token to guess.
         noise = batch.random() + batch.valid(2)  # (B, T); the 1 that a valid position gets ranks it above all others
         t = noise.topk(min(cfg.anchors, noise.size(1))).indices  # (B, N)
-        s = self.guess(states, batch.ahead(1), t)  # (B, N, K, D)
+        s = self.guess(states, batch.input_ahead(1), t)  # (B, N, K, D)
 
         losses = []
         for j in range(1, cfg.block_tokens + 1):
@@ -232,7 +232,7 @@ class BlockDrafter(nf.Objective):
 
     def inspect(self, batch: nf.Batch, view: nf.View) -> None:
         """For `inspect`: the block that is drafted at each position, once the true next token is known."""
-        for j, slot in enumerate(self.draft(self.lm.states(batch.inputs), batch.ahead), start=1):
+        for j, slot in enumerate(self.draft(self.lm.states(batch.inputs), batch.input_ahead), start=1):
             view.guess(f"slot {j}", self.lm.head(slot), ahead=j + 1)
 
 

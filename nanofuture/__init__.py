@@ -11,7 +11,7 @@ from nanofuture.cli.inspection import inspect
 from nanofuture.cli.main import main
 from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
-from nanofuture.data.tasks import Task
+from nanofuture.data.task import Task
 from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.infer.batched import generate_batch
 from nanofuture.infer.decode import Sampler, generate

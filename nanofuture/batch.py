@@ -64,6 +64,7 @@ class Batch:
     document: Tensor  # (B, T+1): which of its row's documents a token is in: 0, 1, ...
     scored: Tensor  # (B, T+1): False on padding, and on the question of a puzzle (--data star-2-4), which is only read
     seeds: Sequence[tuple[int, ...]]  # one for each row, for `random`
+    labels: Tensor | None = None  # (B, T+1): what is predicted in place of each token, on a task such as --data a5-4
 
     @staticmethod
     def of(
@@ -81,8 +82,16 @@ class Batch:
         """x_t, (B, T)."""
         return self.tokens[:, :-1]
 
+    @property
+    def targets(self) -> Tensor:
+        return self.tokens if self.labels is None else self.labels
+
     def ahead(self, k: int | Tensor) -> Tensor:
-        """x_{t+k}, (B, T). Here and in `valid`, k may be a tensor, as in `look_ahead`."""
+        """x_{t+k} as a target, (B, T). Here and in `valid`, k may be a tensor, as in `look_ahead`."""
+        return look_ahead(self.targets, k)
+
+    def input_ahead(self, k: int) -> Tensor:
+        """x_{t+k} as an input, (B, T). It differs from `ahead` only where there are `labels`."""
         return look_ahead(self.tokens, k)
 
     def valid(self, k: int | Tensor, prompt: bool = False) -> Tensor:
@@ -112,13 +121,15 @@ class Batch:
 
     def to(self, device: torch.device | str) -> "Batch":
         tokens, document, scored = (_send(x, device) for x in (self.tokens, self.document, self.scored))
-        return replace(self, tokens=tokens, document=document, scored=scored)
+        labels = None if self.labels is None else _send(self.labels, device)
+        return replace(self, tokens=tokens, document=document, scored=scored, labels=labels)
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(self.tokens[rows], self.document[rows], self.scored[rows], self.seeds[rows])
+        labels = None if self.labels is None else self.labels[rows]
+        return Batch(self.tokens[rows], self.document[rows], self.scored[rows], self.seeds[rows], labels)
 
     def split(self, rows: int) -> list["Batch"]:
         return [self[start : start + rows] for start in range(0, len(self), rows)]

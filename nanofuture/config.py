@@ -50,7 +50,7 @@ GPU_SIZES = ("124m", "350m", "1b")
 @dataclass
 class Config(Flags):
     size: Literal["tiny", "small", "124m", "350m", "1b", "pretrained"] = flag("tiny", "the shape, batch and schedule")
-    data: str = flag("stdlib", "stdlib (Python's source), a text file or folder, token shards, star-D-L or siblings-K")
+    data: str = flag("stdlib", "stdlib (Python's source), text, token shards, TASK.py, star-D-L, siblings-K or a5-N")
     tokenizer: str | None = flag(None, "bytes, a tiktoken name or a model; unset: bytes, or the shards' own")
     out: str | None = flag(None, "the run's folder; unset: a fresh one under runs/")
     resume: bool = flag(False, "continue the run in --out, or else this objective's latest under runs/")
@@ -100,6 +100,8 @@ class Config(Flags):
     split_qkv: bool = flag(True, "Muon takes the queries', keys' and values' weights as separate matrices")
     muon_momentum: float = flag(0.9, "how slowly Muon's running mean of the gradient forgets", most=1)
     val_data: str | None = flag(None, "validate on this text or these shards; unset: on a part of --data")
+    prompt_field: str | None = flag(None, "with --answer-field: the records in --data are prompts and answers")
+    answer_field: str | None = flag(None, "only this field is scored, and must be matched exactly")
     encoding: str = flag("utf-8", "of the text files, such as cp1252 or utf-16")
     recompute: bool | None = flag(None, "run each block again in the backward, to save memory; unset: if need be")
     keep_every: int = flag(0, "steps between checkpoints that are kept, as RUN/checkpoint-STEP.pt; 0 for none")
@@ -123,6 +125,7 @@ class Config(Flags):
         self.require(self.width % (2 * self.heads) == 0, "--width must be a multiple of twice --heads")
         self.require(self.heads % self.kv_heads == 0, "--heads must be a multiple of --kv-heads")
         self.require((self.head_dim or 0) % 2 == 0, "--head-dim must be even: RoPE turns channels in pairs")
+        self.require(bool(self.prompt_field) == bool(self.answer_field), "give --prompt-field and --answer-field both")
 
     @classmethod
     def task_defaults(cls, task: Any, size: str) -> dict[str, Any]:

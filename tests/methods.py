@@ -29,7 +29,9 @@ MORE = {
     "hilp": [dict(horizon=2, window=3, lookahead=2)],
     "mtp": [dict(per_head=False), dict(future_tokens=1)],
     "block_drafter": [dict(target_script="ncp.py", concept_gate=True, draft_layers=2, anchors=3, block_tokens=3)],
-    "ncp": [dict(future_tokens=3, concept_gate=True, layers=8), dict(qk_norm="layer", future_tokens=2)],
+    "ncp": [dict(future_tokens=3, concept_gate=True, layers=8), dict(qk_norm="layer", future_tokens=2)]
+    + [dict(future_tokens=3, mtp_variant="deepseek")],
+    "jtp": [dict(horizon=3)],
 }
 NEEDS = {"BlockDrafter": dict(target_script="ntp.py")}  # the flags without which a class does not start
 PATHS = {path.stem: path for path in [*sorted(ROOT.glob("*.py")), *sorted(ROOT.glob("examples/*.py"))]}
@@ -59,7 +61,7 @@ def _variants(script, cls):
     yield {}
     for f in fields(config):
         hint = get_type_hints(config)[f.name]
-        if f.name in config.own_flags() and get_origin(hint) is Literal and f.name != "adapt":
+        if f.name in config.own_flags() and get_origin(hint) is Literal and f.name not in ("adapt", "mtp_variant"):
             yield from ({f.name: choice} for choice in get_args(hint) if choice != f.default)
     yield from MORE.get(script, [])
 

@@ -89,7 +89,9 @@ def test_siblings_share_a_parent_and_components_are_independent():
     written = np.array([list(text[1:].encode()) for text in train])
     written[np.arange(len(written)), rng.integers(9, size=len(written))] = rng.choice(written.ravel(), len(written))
     expected = [coherent(bytes(row).decode()) for row in written.tolist()]
-    assert open_corpus("siblings-3").task.solved(written, written).tolist() == expected and 50 < sum(expected) < 1000
+    task = open_corpus("siblings-3").task
+    assert [task.score("=", bytes(row).decode(), "") for row in written.tolist()] == expected
+    assert 50 < sum(expected) < 1000
 
 
 @pytest.mark.parametrize("data", ["star-2-4", "siblings-2"])
@@ -114,7 +116,8 @@ class Scripted(nf.LanguageModel):
         seen = cache.extend("tokens", tokens[..., None])[..., 0] if cache else tokens
         h = torch.full((*tokens.shape, 257), -30.0)
         for z, row in zip(h, seen.tolist()):
-            z[-1, list(self.choices(bytes(t % 256 for t in row).decode()).encode())] = 0
+            ended = 256 in row
+            z[-1, [256] if ended else list(self.choices(bytes(row).decode()).encode()) or [256]] = 0
         return {"h": h}
 
 

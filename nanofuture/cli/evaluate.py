@@ -6,14 +6,16 @@ import json
 import sys
 from typing import Any
 
-from nanofuture.base.errors import Parser, need
+from nanofuture.base.errors import Parser, need, notice
 from nanofuture.cli.heldout import to_score
 from nanofuture.cli.opening import open_run
-from nanofuture.data.corpus import TaskCorpus
+from nanofuture.data.examples import TaskCorpus
+from nanofuture.infer.answers import by_position
 from nanofuture.infer.decode import can_draft
 from nanofuture.infer.evaluate import (
     accepted_per_step,
     draft_on_real_text,
+    evaluating,
     max_attention_logit,
     validate,
 )
@@ -36,7 +38,7 @@ def eval_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
     group.add_argument("--limit", type=int, help="score only this many examples of each task")
     group.add_argument("--num-fewshot", type=int, help="unset: each task's own")
     group.add_argument("--confirm-run-unsafe-code", action="store_true", help="let tasks run code that the model wrote")
-    model, args = open_run(cls, parser, argv)
+    model, args = open_run(cls, parser, argv, own_data=False)
     for name, least in {"eval_tokens": 0, "micro_batch": 1, "prompts": 1, "limit": 1, "num_fewshot": 0}.items():
         value = getattr(args, name)
         model.cfg.require(value is None or value >= least, f"--{name.replace('_', '-')} must be at least {least}")
@@ -47,9 +49,15 @@ def eval_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
 
 def _validation_figures(model: Objective, args: argparse.Namespace) -> dict[str, Any]:
     corpus = to_score(model.cfg, args.run, args.data, args.split, args.encoding)
+    if isinstance(corpus, TaskCorpus) and corpus.longest > model.cfg.seq_len:  # an example is never cut
+        notice(f"examples have up to {corpus.longest} tokens, and the model trained on {model.cfg.seq_len}")
+        model.cfg.seq_len = corpus.longest
     scored = sum(int(batch.valid(1).sum()) for batch in corpus.validation(model.cfg, args.eval_tokens))
     figures: dict[str, Any] = {"scored_tokens": scored} | validate(model, corpus, args.eval_tokens, args.head)
     figures["max_attention_logit"] = max_attention_logit(model, corpus)
+    if isinstance(corpus, TaskCorpus) and corpus.task.aligned:
+        with evaluating(model):
+            figures |= by_position(model, model.language_model(args.head), corpus, args.eval_tokens)
     if args.head == "ntp" and can_draft(model) and not isinstance(corpus, TaskCorpus):
         figures["accepted_per_step"] = accepted_per_step(model, corpus, temperature=0, prompts=args.prompts)
         figures["accepted_per_step_sampled"] = accepted_per_step(model, corpus, temperature=1, prompts=args.prompts)

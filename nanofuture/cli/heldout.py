@@ -10,12 +10,15 @@ from typing import Any
 
 from nanofuture.base.errors import UserError, notice
 from nanofuture.config import Config
-from nanofuture.data.corpus import Corpus, TaskCorpus
-from nanofuture.data.files import find_files, identity, listed
+from nanofuture.data.corpus import Corpus
+from nanofuture.data.examples import TaskCorpus
+from nanofuture.data.files import Roles, find_files, identity, listed
 from nanofuture.data.opening import open_corpus, open_whole
+from nanofuture.data.pairs import PairCorpus
+from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.train.folder import RunFolder
 from nanofuture.train.loading import describe
-from nanofuture.train.settings import corpus_of
+from nanofuture.train.settings import WHERE_FROM, corpus_of
 from nanofuture.train.stored import how_to_read
 
 
@@ -26,6 +29,8 @@ def to_score(cfg: Config, run: str, data: str | None, split: str | None, encodin
         if describe(run)["data"] not in (None, corpus.fingerprint):
             notice(f"{cfg.data} has changed since this run trained on it")
         return corpus
+    if cfg.prompt_field and not (split != "all" and data and _as_trained_on(run, data, encoding)):
+        return _pairs_to_score(cfg, run, data or cfg.data, split, encoding)
     if not data:
         data, encoding = cfg.data, encoding or cfg.encoding
     if split != "all" and (corpus_there := _as_trained_on(run, data, encoding)):
@@ -40,6 +45,17 @@ def to_score(cfg: Config, run: str, data: str | None, split: str | None, encodin
     if seen := _trained_files(run, data):
         notice(f"this run trained on {listed(seen)}, so the score is not held out")
     return corpus
+
+
+def _pairs_to_score(cfg: Config, run: str, data: str, split: str | None, encoding: str | None) -> Corpus:
+    """Files with the run's two fields: all of their pairs, unless only their test split is asked for."""
+    fields = str(cfg.prompt_field), str(cfg.answer_field)
+    if split == "val":
+        return open_corpus(data, cfg.tokenizer, encoding=encoding or "utf-8", fields=fields)
+    if seen := _trained_files(run, data):
+        notice(f"this run trained on {listed(seen)}, so the score is not held out")
+    roles = Roles([], find_files(Path(data)), [])
+    return PairCorpus(roles, fields, encoding or "utf-8", Tokenizer(str(cfg.tokenizer)))
 
 
 def _lineage(run: str | None) -> Iterator[dict[str, Any]]:
@@ -62,8 +78,8 @@ def _place(info: dict[str, Any], path: str | None) -> Path | None:
 def _as_trained_on(run: str, data: str, encoding: str | None) -> Corpus | None:
     """`data`, split as the run split it, if it is the run's data: in place, moved, or shards of another length."""
     for info in _lineage(run):
-        flags = {name: info["flags"].get(name) for name in ("data", "val_data", "data_rules", "tokenizer")}
-        cfg = replace(Config(**flags), data=data, encoding=encoding or info["flags"].get("encoding", "utf-8"))
+        flags = {name: info["flags"].get(name) for name in (*WHERE_FROM, "data_rules", "tokenizer")}
+        cfg = Config.sized(**flags | {"data": data, "encoding": encoding or flags["encoding"] or "utf-8"})
         with suppress(UserError), redirect_stderr(io.StringIO()):  # as yet, this is only a guess
             corpus = corpus_of(cfg)
             ours, theirs = str(corpus.fingerprint["digest"]), info["data"]["digest"]  # each: training, then validation

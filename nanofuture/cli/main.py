@@ -1,4 +1,4 @@
-"""The commands of every method file: train, sample, inspect, eval and export."""
+"""The commands of every method file: train, sample, inspect, eval, probe and export."""
 
 import io
 import json
@@ -11,6 +11,7 @@ from nanofuture.base.errors import Parser, notice, one_line_errors
 from nanofuture.base.ranks import rank
 from nanofuture.cli.evaluate import eval_command
 from nanofuture.cli.inspection import inspect_command
+from nanofuture.cli.probe import probe_command
 from nanofuture.cli.sample import print_answers, print_sample, sample_command
 from nanofuture.config import Config
 from nanofuture.fast.allocator import tune_process
@@ -36,6 +37,7 @@ def main(cls: type[Objective], argv: list[str] | None = None) -> None:
         sys.stdout.reconfigure(encoding="utf-8")  # a Windows pipe could not carry most of what a model may write
     tune_process()
     commands = {"sample": sample_command, "inspect": inspect_command, "eval": eval_command, "export": export_command}
+    commands["probe"] = probe_command
     with one_line_errors():
         if argv and argv[0] in commands:
             command = commands[argv[0]]
@@ -54,7 +56,7 @@ def _in_notebook() -> bool:
 
 
 def _train(cls: type[Objective], argv: list[str]) -> None:
-    usage = "%(prog)s [flags]  |  %(prog)s {sample,inspect,eval,export} RUN [--help]"
+    usage = "%(prog)s [flags]  |  %(prog)s {sample,inspect,eval,probe,export} RUN [--help]"
     parser = flag_parser(cls.config_class(), usage=usage, description=sys.modules[cls.__module__].__doc__)
     flags = vars(parser.parse_args(argv))
     with process_group(flags.get("device")):
@@ -86,7 +88,7 @@ def _train(cls: type[Objective], argv: list[str]) -> None:
         ]
         print("; ".join([*own, "the language model was frozen, so what follows is as it was before this run"]))
     if "accuracy" in line:
-        print(f"accuracy: {line['accuracy']:.1%}\n")
+        print("".join(f"{name}: {value:.1%}\n" for name, value in line.items() if "accuracy" in name))
         print_answers(model)
         notice("\nNext: " + command("inspect", cfg.out))
         return

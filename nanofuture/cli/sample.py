@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import itertools
 import json
 import sys
@@ -10,21 +11,21 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from nanofuture.base.errors import Parser, notice, printable, whole_number
 from nanofuture.cli.opening import open_run
-from nanofuture.data.corpus import TaskCorpus
-from nanofuture.data.opening import open_corpus
+from nanofuture.data.examples import TaskCorpus
+from nanofuture.data.finding import is_task
 from nanofuture.data.sources import read_prompts
-from nanofuture.data.tasks import find_task
 from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.infer.answers import answers, predictions, scores
 from nanofuture.infer.batched import MOST_SEQUENCES
-from nanofuture.infer.decode import Sampler, can_draft, context_length, generate, prompt_ids
+from nanofuture.infer.decode import Sampler, can_draft, context_length, prompt_ids
 from nanofuture.infer.evaluate import evaluating
 from nanofuture.infer.prompts import continue_text, continue_texts
 from nanofuture.objective import Objective
+from nanofuture.train.settings import corpus_of
 
 COLOURS = {"drafted": "\033[32m", "corrected": "\033[31m", "plain": ""}
 DIVIDER = "-" * 15  # after each of several samples, as in nanoGPT
@@ -72,8 +73,8 @@ def sample_command(cls: type[Objective], parser: Parser, argv: list[str]) -> Non
         model.cfg.require(not (args.colour and args.jsonl), "--jsonl has no colours; leave --colour out")
         prompts = read_prompts(args.prompts, args.encoding) if args.prompts else [args.prompt]
         print_samples(model, prompts, args, sampling, options)
-    elif not args.prompt and find_task(model.cfg.data):
-        print_answers(model, **options)
+    elif not args.prompt and is_task(model.cfg):
+        print_answers(model, args.head)
     else:
         print_sample(model, args.prompt, args.tokens, sampling, args.colour, **options)
 
@@ -135,14 +136,16 @@ def print_sample(
         notice(f"{counts['drafted']} of {counts.total()} tokens were drafted; {speed:.0f} tokens/s")
 
 
-def print_answers(model: Objective, **options: Any) -> None:
-    """A few of a task's test prompts, as the model completes them. `options` are those of `generate`."""
-    corpus = open_corpus(model.cfg.data)
+def print_answers(model: Objective, head: str = "ntp") -> None:
+    """A few of a task's test prompts, as the model answers them."""
+    with contextlib.redirect_stderr(io.StringIO()):  # training has said how the data is split
+        corpus = corpus_of(model.cfg)
     assert isinstance(corpus, TaskCorpus)
-    task = corpus.task
+    examples = corpus.tests["test"][:8]
+    batch = corpus.padded(examples, max(model.cfg.seq_len, corpus.longest))
     with evaluating(model):
-        for seed, (prompt, drawn) in enumerate(np.split(row, [task.prompt]) for row in corpus.test[:8]):
-            sampler = Sampler(task.temperature, seed=seed)
-            written = [token.id for token in generate(model, prompt.tolist(), task.answer, sampler, **options)]
-            verdict = "right" if task.solved(np.array([written]), drawn[None])[0] else "wrong"
-            print(f"{_shown(corpus.tokenizer.decode([*prompt, *written]))}  {verdict}")
+        ids = next(predictions(model, model.language_model(head), corpus, batch.to(model.device)))
+    written = answers(corpus, batch, ids)
+    for (prompt, _), text, score in zip(examples, written, scores(corpus, examples, written)):
+        verdict = {0: "wrong", 1: "right"}.get(score, f"{score:.2f}")  # type: ignore[call-overload]
+        print(f"{_shown(corpus.shown((prompt, text)))}  {verdict}")

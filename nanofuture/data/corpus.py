@@ -13,13 +13,10 @@ from nanofuture.base.errors import UserError
 from nanofuture.batch import Batch
 from nanofuture.config import Config
 from nanofuture.data.shards import Shard
-from nanofuture.data.tasks import Task
 from nanofuture.data.tokenizer import Tokenizer
 
-TEST_ROWS = 4096  # a task's validation split
 
-
-def _hash(*numbers: int) -> int:
+def hashed(*numbers: int) -> int:
     return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest())
 
 
@@ -29,7 +26,7 @@ def shuffled(index: int, n: int, key: int) -> int:
     while True:
         left, right = divmod(index, 1 << bits)
         for turn in range(4):
-            left, right = right, left ^ _hash(key, turn, right) % (1 << bits)
+            left, right = right, left ^ hashed(key, turn, right) % (1 << bits)
         index = left << bits | right
         if index < n:
             return index
@@ -95,7 +92,7 @@ class Corpus:
         n = self.sequences(T)
         rows, indices = [], range(step * cfg.batch_size, (step + 1) * cfg.batch_size)[rank::ranks]
         for index in indices:
-            key = _hash(cfg.seed, index // n)
+            key = hashed(cfg.seed, index // n)
             offset = key % (len(self.train) - n * T)
             rows.append(self.train.read(offset + T * shuffled(index % n, n, key), T + 1))
         return Batch.of(torch.from_numpy(np.stack(rows)), self.tokenizer.eot, seeds=[(cfg.seed, i) for i in indices])
@@ -111,35 +108,3 @@ class Corpus:
             ids = np.stack([np.pad(row, (0, T + 1 - len(row)), constant_values=self.tokenizer.eot) for row in rows])
             scored = torch.arange(T + 1) < torch.tensor([len(row) for row in rows])[:, None]
             yield Batch.of(torch.from_numpy(ids), self.tokenizer.eot, scored)
-
-
-class TaskCorpus(Corpus):
-    """One example a row, closed by end-of-text. Training draws new ones at every step."""
-
-    def __init__(self, task: Task) -> None:
-        self.task, self.tokenizer = task, Tokenizer("bytes")
-        self.test = task.draw(np.random.RandomState(0), TEST_ROWS, held_out=True)
-
-    def __str__(self) -> str:
-        return f"new examples at every step, such as {self.tokenizer.decode(self.test[0])}"
-
-    @functools.cached_property
-    def fingerprint(self) -> dict[str, str | int]:
-        return {"tokenizer": "bytes", "digest": hashlib.sha256(self.test.tobytes()).hexdigest()[:32]}
-
-    def batch(self, cfg: Config, step: int, rank: int = 0, ranks: int = 1) -> Batch:
-        rows = self.task.draw(np.random.RandomState([*divmod(cfg.seed, 2**32), step]), cfg.batch_size, held_out=False)
-        seeds = [(cfg.seed, step * cfg.batch_size + row) for row in range(cfg.batch_size)]
-        return self._padded(cfg, rows, seeds)[rank::ranks]
-
-    def validation(self, cfg: Config, tokens: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
-        rows = self.test[: max(tokens // cfg.seq_len, 1) if tokens else None]
-        return iter(self._padded(cfg, rows, [(row,) for row in range(len(rows))])[rank::ranks].split(cfg.micro_batch))
-
-    def _padded(self, cfg: Config, rows: np.ndarray, seeds: Sequence[tuple[int, ...]]) -> Batch:
-        n, eot, t = rows.shape[1], self.tokenizer.eot, torch.arange(cfg.seq_len + 1)
-        cfg.require(
-            cfg.seq_len >= n, f"{self.task.name} needs a run whose --seq-len is at least {n}, not {cfg.seq_len}"
-        )
-        ids = np.pad(rows.astype(np.int64), ((0, 0), (0, len(t) - n)), constant_values=eot)
-        return Batch.of(torch.from_numpy(ids), eot, ((self.task.prompt <= t) & (t <= n)).repeat(len(ids), 1), seeds)

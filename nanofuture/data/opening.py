@@ -1,6 +1,7 @@
 """From what --data and --val-data name to a Corpus."""
 
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -11,12 +12,15 @@ import numpy as np
 from nanofuture.base.errors import UserError
 from nanofuture.config import Config
 from nanofuture.data import stdlib
-from nanofuture.data.corpus import Corpus, Stream, TaskCorpus
+from nanofuture.data.corpus import Corpus, Stream
+from nanofuture.data.examples import TaskCorpus
 from nanofuture.data.files import Roles, assign, find_files, report
+from nanofuture.data.finding import find_task, names_a_task
+from nanofuture.data.pairs import PairCorpus
 from nanofuture.data.shards import open_shards
 from nanofuture.data.sources import Document, check_encoding, check_fields, read_documents
 from nanofuture.data.splits import MAX_VAL, HeldOut, Piece, as_given, split_documents, whole
-from nanofuture.data.tasks import find_task
+from nanofuture.data.task import Task
 from nanofuture.data.tokenizer import PIECE, Tokenizer, pieces
 
 MAX_TEXT = 2**29  # bytes of text that --data reads whole
@@ -41,10 +45,17 @@ def open_corpus(
     val_data: str | Path | None = None,
     encoding: str = "utf-8",
     rules: Rules = RULES,
+    fields: tuple[str, str] | None = None,
 ) -> Corpus:
+    """`fields` name the prompt and the answer, if the files hold pairs."""
     data, val_data = str(data), str(val_data or "")
-    if val_data and (find_task(data) or find_task(val_data)):
+    if val_data and (names_a_task(data) or names_a_task(val_data)):
         raise UserError("a task brings its own validation, and validates nothing else; leave --val-data out")
+    if fields and not names_a_task(data):
+        roles = rules.assign([Path(data)], [Path(val_data)] if val_data else [])
+        report(roles)
+        _check_readable(roles.train + roles.val, encoding)
+        return PairCorpus(roles, fields, encoding, Tokenizer(tokenizer_name or "bytes"))
     corpus = _prepared(data, tokenizer_name)
     if isinstance(corpus, TaskCorpus):
         return corpus
@@ -86,8 +97,7 @@ def open_whole(data: str, tokenizer_name: str | None, encoding: str = "utf-8") -
 def _prepared(data: str, tokenizer_name: str | None) -> Corpus | None:
     """A task or shards: whatever is tokens already."""
     if task := find_task(data):
-        Config.require(tokenizer_name in (None, "bytes"), f"{data} is spelled in bytes, not in {tokenizer_name}")
-        return TaskCorpus(task)
+        return TaskCorpus(task, _tokenizer_for(task, data, tokenizer_name))
     if data == "stdlib" or not Path(data).is_dir() or not (shards := open_shards(Path(data))):
         return None
     tokenizer = Tokenizer(shards[2] or tokenizer_name or "gpt2")
@@ -98,6 +108,17 @@ def _prepared(data: str, tokenizer_name: str | None) -> Corpus | None:
     if tokenizer.dtype.itemsize > 2 and shards[0][0].path.suffix == ".bin":
         raise UserError(f".bin shards are read as uint16, too narrow for {tokenizer.name}; save them as .npy")
     return Corpus(Stream(shards[0], tokenizer), Stream(shards[1], tokenizer))
+
+
+def _tokenizer_for(task: Task, data: str, name: str | None) -> Tokenizer:
+    words = [*task.vocabulary]
+    if words:
+        distinct = all(isinstance(word, str) and word for word in words) and len(set(words)) == len(words)
+        Config.require(distinct, f"the vocabulary of {data} must list strings, each once and none empty")
+        Config.require(name in (None, json.dumps(words)), f"{data} has tokens of its own, which are not this run's")
+        return Tokenizer(json.dumps(words))
+    Config.require(not task.kind or name in (None, "bytes"), f"{data} is spelled in bytes, not in {name!s:.60}")
+    return Tokenizer(name or "bytes")
 
 
 def _text(data: str, val_data: str, has_val: bool, encoding: str, rules: Rules, held: HeldOut) -> Iterable[Piece]:
@@ -137,18 +158,22 @@ def _decoded(stream: Stream) -> Iterator[str]:
 
 def _text_path(data: str) -> Path:
     path = Path(data)
-    if not path.exists() and data.lower().startswith(("star", "sibling")):
-        raise UserError(f"{data} is neither a file nor a task; tasks are spelled like star-2-4 and siblings-4")
+    if not path.exists() and data.lower().startswith(("star", "sibling", "a5")):
+        raise UserError(f"{data} is neither a file nor a task; tasks are spelled like star-2-4, siblings-4 and a5-4")
     if path.suffix in (".bin", ".npy"):
         raise UserError(f"{path} is one shard; pass its folder: --data {path.parent}")
     return path
 
 
-def _checked_documents(files: list[Path], encoding: str, rules: Rules) -> Iterator[Document]:
+def _check_readable(files: list[Path], encoding: str) -> None:
     if sum(file.stat().st_size for file in files) > MAX_TEXT:
         raise _too_much(files[0] if len(files) == 1 else "the text")
     if files:
         check_encoding(encoding)
+
+
+def _checked_documents(files: list[Path], encoding: str, rules: Rules) -> Iterator[Document]:
+    _check_readable(files, encoding)
     check_fields(files, [], encoding)
     return rules.read(files, encoding=encoding)
 

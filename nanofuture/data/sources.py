@@ -54,13 +54,27 @@ def read_documents(
     """A text file is one document, unless marker lines divide it. The other kinds hold one in each record."""
     for path in files:
         if kind(path) in JSON:
-            yield from _json(path, fields, encoding)
+            yield from map(_joined, _json(path, fields, encoding))
         elif kind(path) == ".parquet":
-            yield from _parquet(path, fields)
+            yield from map(_joined, _parquet(path, fields))
         elif kind(path) in TABLES and (header := _header(path, fields, encoding)):
             yield from map(_joined, read_table(path, _lines(path, encoding), header, MAX_RECORD, check_row))
         else:
             yield from _between_markers(read_text(path, encoding))
+
+
+def read_records(path: Path, fields: Sequence[str], encoding: str) -> Iterator[list[str]]:
+    """The text of each of `fields`, record by record. A number in JSON is taken as it is written."""
+    if kind(path) in JSON:
+        return _json(path, fields, encoding, parse_int=str, parse_float=str)
+    if kind(path) == ".parquet":
+        return _parquet(path, fields)
+    if kind(path) not in TABLES:
+        raise UserError(f"{path} has no fields; records are read from JSON Lines, CSV, TSV and Parquet")
+    if not (header := _header(path, fields, encoding)):
+        first = next(_lines(path, encoding), "").strip()
+        raise MissingField(f"{path} needs the columns {' and '.join(map(repr, fields))}; it begins {first!r:.80}")
+    return read_table(path, _lines(path, encoding), header, MAX_RECORD, check_row)
 
 
 def has_records(path: Path, fields: Sequence[str], encoding: str) -> bool:
@@ -189,7 +203,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
         yield _checked(line.removeprefix(BOM), path, encoding, number)
 
 
-def _json(path: Path, fields: Sequence[str], encoding: str) -> Iterator[Document]:
+def _json(path: Path, fields: Sequence[str], encoding: str, **parsing: Any) -> Iterator[list[str]]:
     """JSON Lines, or one value, such as an array, that may be spread over many lines."""
     lines, first = _lines(path, encoding), True
     for number, line in enumerate(lines, 1):
@@ -197,22 +211,23 @@ def _json(path: Path, fields: Sequence[str], encoding: str) -> Iterator[Document
             continue
         where = f"{path}, line {number}"
         try:
-            value = json.loads(line.strip())
+            value = json.loads(line.strip(), **parsing)
         except (ValueError, RecursionError) as error:
             if not (first and line.lstrip().startswith(("[", "{"))):
                 raise UserError(
                     f"{where} is not JSON ({error}); JSON Lines has one whole object on each line"
                 ) from error
-            value = _whole_json(path, itertools.chain(["\n" * (number - 1), line], lines), f"{where} is not JSON")
+            rest = itertools.chain(["\n" * (number - 1), line], lines)
+            value = _whole_json(path, rest, f"{where} is not JSON", **parsing)
         if first and isinstance(value, list) and not _is_chat(value):
             for item, record in enumerate(value, 1):
-                yield _document(record, fields, f"{path}, item {item}")
+                yield _texts(record, fields, f"{path}, item {item}")
         else:
-            yield _document(value, fields, where)
+            yield _texts(value, fields, where)
         first = False
 
 
-def _whole_json(path: Path, lines: Iterable[str], fault: str) -> Any:
+def _whole_json(path: Path, lines: Iterable[str], fault: str, **parsing: Any) -> Any:
     kept, size = [], 0
     for line in lines:
         kept.append(line)
@@ -222,7 +237,7 @@ def _whole_json(path: Path, lines: Iterable[str], fault: str) -> Any:
                 "array; save it as JSON Lines"
             )
     try:
-        return json.loads("".join(kept))
+        return json.loads("".join(kept), **parsing)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{fault} by itself, nor is {path} as a whole ({error})") from error
 
@@ -231,7 +246,7 @@ def _header(path: Path, fields: Sequence[str], encoding: str) -> Header | None:
     return find_header(_lines(path, encoding), TABLES[kind(path)], fields)
 
 
-def _parquet(path: Path, fields: Sequence[str]) -> Iterator[Document]:
+def _parquet(path: Path, fields: Sequence[str]) -> Iterator[list[str]]:
     need("data", "pyarrow")
     import pyarrow.parquet
 
@@ -245,15 +260,15 @@ def _parquet(path: Path, fields: Sequence[str]) -> Iterator[Document]:
                 raise MissingField(f"{path} has no column {missing[0]!r}, only {only}; see data.py --field")
             batches = file.iter_batches(batch_size=256, columns=list(dict.fromkeys(fields)), use_threads=False)
             for number, record in enumerate(itertools.chain.from_iterable(b.to_pylist() for b in batches), 1):
-                yield _document(record, fields, f"{path}, row {number}")
+                yield _texts(record, fields, f"{path}, row {number}")
     except MemoryError:  # pyarrow's is an ArrowException too, but the file is not at fault
         raise
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path} cannot be read as Parquet ({error}); fetch it again") from error
 
 
-def _document(record: Any, fields: Sequence[str], where: str) -> Document:
-    return _joined([_text(record, field, where) for field in (fields if isinstance(record, dict) else fields[:1])])
+def _texts(record: Any, fields: Sequence[str], where: str) -> list[str]:
+    return [_text(record, field, where) for field in (fields if isinstance(record, dict) else fields[:1])]
 
 
 def _text(record: Any, field: str, where: str) -> str:
@@ -301,6 +316,5 @@ def read_prompts(path: Path, encoding: str = "utf-8") -> list[str]:
 def _prompts_in_records(path: Path, encoding: str) -> list[str]:
     for field in ("prompt", "text"):
         with suppress(MissingField):
-            if has_records(path, [field], encoding):
-                return ["".join(document) for document in read_documents([path], [field], encoding)]
+            return ["".join(texts) for texts in read_records(path, [field], encoding)]
     raise UserError(f'{path} must have a field named "prompt" in every record, or else one named "text"')

@@ -1,7 +1,9 @@
-"""Text to token ids and back: raw bytes, any tiktoken encoding, or a pretrained model's tokenizer."""
+"""Text to token ids and back: raw bytes, a tiktoken encoding, a pretrained model's tokenizer, or a task's tokens."""
 
 import codecs
 import functools
+import hashlib
+import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -43,14 +45,23 @@ class Tokenizer:
         self.model: hub.ModelTokenizer | None = None
         self.eot, self.size = 256, 257
         self.start: list[int] = []  # what some models expect before a document
-        if _is_a_models(name):
+        self.words: dict[str, int] = {}
+        if name.startswith("["):  # a task's own tokens, as a JSON list, so that a run opens without its task
+            self.words = {word: i for i, word in enumerate(json.loads(name))}
+            self.eot, self.size = len(self.words), len(self.words) + 1
+            self._lengths = sorted(set(map(len, self.words)), reverse=True)
+        elif _is_a_models(name):
             self.model = hub.tokenizer_of(name)
             self.eot, self.size, self.start = self.model.eot, self.model.size, self.model.start
         elif name != "bytes":
             self.encoding = _encoding(name)
             self.eot, self.size = self.encoding.eot_token, self.encoding.n_vocab
         self.identity = self.model.identity if self.model else name  # the same wherever its files are
-        self.padded_size = self.size if name == "bytes" else -(-self.size // 128) * 128  # for GPU matrix products
+        if self.words:
+            self.identity = f"{len(self.words)} tokens of a task, {hashlib.sha256(name.encode()).hexdigest()[:16]}"
+        self.padded_size = (
+            self.size if name == "bytes" or self.words else -(-self.size // 128) * 128
+        )  # for GPU matrix products
         self.dtype = np.dtype(np.uint16 if self.size <= 2**16 else np.uint32)
         self.separator = np.array([self.eot, *self.start], self.dtype)  # follows each document
 
@@ -58,17 +69,30 @@ class Tokenizer:
         """A literal <|endoftext|> stays text."""
         if self.model:
             return self.model.encode(text)
+        if self.words:
+            return np.array([*self._longest_first(text)], self.dtype)
         if self.encoding is None:
             return np.frombuffer(text.encode(), np.uint8)
         if len(text) > PIECE:
             return np.concatenate([self.encode(piece) for piece in pieces([text])])
         return self.encoding.encode_to_numpy(text, disallowed_special=())
 
+    def _longest_first(self, text: str) -> Iterator[int]:
+        start = 0
+        while start < len(text):
+            word = next(filter(self.words.__contains__, (text[start : start + n] for n in self._lengths)), None)
+            if word is None:
+                raise UserError(f"the task's vocabulary has no token for the start of {text[start:]!r:.40}")
+            yield self.words[word]
+            start += len(word)
+
     @functools.cached_property
     def vocabulary(self) -> dict[int, bytes]:
         """The ids that stand for text. The rest are special tokens and gaps."""
         if self.model:
             return self.model.vocabulary
+        if self.words:
+            return {i: word.encode() for word, i in self.words.items()}
         if self.encoding is None:
             return {i: bytes([i]) for i in range(256)}
         return {self.encoding.encode_single_token(text): text for text in self.encoding.token_byte_values()}
@@ -114,7 +138,7 @@ class Tokenizer:
 
 
 def _is_a_models(name: str) -> bool:
-    if name == "bytes" or name in tiktoken.list_encoding_names():
+    if name == "bytes" or name.startswith("[") or name in tiktoken.list_encoding_names():
         return False
     return Path(name).is_dir() or hub.is_hub_name(name)
 

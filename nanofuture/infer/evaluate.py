@@ -14,11 +14,13 @@ from torch.utils._pytree import tree_leaves
 
 from nanofuture.base.ranks import rank, ranks, summed
 from nanofuture.batch import Batch
-from nanofuture.data.corpus import Corpus, TaskCorpus
+from nanofuture.data.corpus import Corpus
+from nanofuture.data.examples import TaskCorpus
 from nanofuture.fast.compiling import autocast_once, uncompiled, without_cudnn_attention
 from nanofuture.fast.packed import Packed
+from nanofuture.infer.answers import accuracies
 from nanofuture.infer.decode import Sampler, generate
-from nanofuture.model import Cache, LanguageModel, States
+from nanofuture.model import States
 from nanofuture.objective import Objective
 
 HORIZON = 8  # the longest draft that is scored
@@ -51,7 +53,7 @@ def validate(model: Objective, corpus: Corpus, tokens: int = 0, head: str = "ntp
             total, count, size = summed(totals).tolist()
             figures = {"val_loss": total / count, "val_bpb": total / size / math.log(2)}
             if isinstance(corpus, TaskCorpus):
-                figures["accuracy"] = _accuracy(model, lm, corpus, tokens)
+                figures |= accuracies(model, lm, corpus, tokens)
         most = min(tokens or SAMPLE_TOKENS, SAMPLE_TOKENS) if model.cfg.size == "pretrained" else SAMPLE_TOKENS
         sample = [batch.to(device) for batch in corpus.validation(model.cfg, most)]
         figures |= model.evaluate(sample)
@@ -64,24 +66,6 @@ def _objective(model: Objective, batches: list[Batch]) -> float:
     """The loss that `forward` returns."""
     losses = [tree_leaves(model(batch))[0].item() * len(batch) for batch in batches]
     return sum(losses) / sum(map(len, batches))
-
-
-def _accuracy(model: Objective, lm: LanguageModel, corpus: TaskCorpus, tokens: int) -> float:
-    """The share of prompts for which the model, reading only its own tokens, writes a right answer."""
-    task, totals = corpus.task, torch.zeros(2, dtype=torch.float64)
-    for batch in corpus.validation(model.cfg, tokens, rank(), ranks()):
-        batch, cache = batch.to(model.device), Cache(model.cfg.seq_len)
-        rows, noise = batch.tokens[:, : task.prompt], batch.random()
-        for i in range(task.answer):
-            z = lm(rows[:, cache.length :], cache)[:, -1].float()
-            token = z.argmax(-1)
-            if task.temperature:
-                token = ((z / task.temperature).softmax(-1).cumsum(-1)[:, :-1] <= noise[:, i, None]).sum(-1)
-            rows = torch.cat([rows, token[:, None]], dim=1)
-        written, drawn = (x[:, task.prompt : rows.size(1)].cpu().numpy() for x in (rows, batch.tokens))
-        totals += torch.tensor([task.solved(written, drawn).sum(), len(rows)])
-    solved, count = summed(totals).tolist()
-    return solved / count
 
 
 def max_attention_logit(model: Objective, corpus: Corpus) -> float:
@@ -117,7 +101,7 @@ def draft_on_real_text(model: Objective, corpus: Corpus, tokens: int = 0) -> dic
         for batch in corpus.validation(model.cfg, tokens):
             batch = batch.to(model.device)
             states = model.lm.states(batch.inputs)
-            true_nats, true_best = model.lm.head.score(states["h"], batch.ahead(1))
+            true_nats, true_best = model.lm.head.score(states[model.lm.reads], batch.ahead(1))
             drafts = zip(range(1, HORIZON + 1), model.draft(states, batch.ahead), _own_guesses(model, states, batch))
             for k, h, own_best in drafts:
                 nats, best = model.lm.head.score(h, batch.ahead(k + 1))

@@ -35,6 +35,8 @@ def export(model: Objective, folder: Path) -> None:
         raise UserError(
             "Qwen3 normalises queries and keys per head, and Llama not at all; export --qk-norm head or none"
         )
+    if Tokenizer(str(cfg.tokenizer)).words:
+        raise UserError("a task's own vocabulary cannot be exported; use sample and eval")
     scratch = folder / SCRATCH
     killed = scratch.is_dir() and all(path.name in (SCRATCH, *FILES, "lost+found") for path in folder.iterdir())
     if not (killed or is_empty(folder)):

@@ -66,6 +66,8 @@ def carry_out(experiment: Experiment, grid: Grid, jobs: int) -> list[Row]:
         result["command"] = shlex.join([trials[0].script.name, *trials[0].flags])
         result["seeds"] = [trial.run.describe()["flags"]["seed"] for trial in trials]
         result["diverged"] = [trial.diverged() for trial in trials]
+        if trials[0].chance:
+            result["chance"] = trials[0].chance
         result |= {name: [values[name] for values in seeds] for name in experiment.columns}
         if isinstance(experiment.plot, tuple):
             result["curves"] = [[] if trial.diverged() else experiment.plot[2](trial) for trial in trials]

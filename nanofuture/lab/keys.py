@@ -10,6 +10,7 @@ import torch
 
 from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
+from nanofuture.data.finding import is_task_file
 from nanofuture.data.opening import open_corpus
 from nanofuture.train.folder import RunFolder
 from nanofuture.train.provenance import PACKAGE, package_files
@@ -74,6 +75,7 @@ def folder_name(script: Path, cfg: Config, corpus: Corpus, planned: str = "") ->
     ignored = {*LOGISTICS, *WHERE_FROM} - {"eval_every", "eval_tokens"}
     flags = {name: value for name, value in asdict(cfg).items() if name not in ignored}
     flags |= {name: _contents(flags[name], planned) for name in ("init_from", *cfg.own_flags()) if name in flags}
+    flags["task"] = _contents(cfg.data, planned) if is_task_file(cfg.data) else None  # its `score` is in no fingerprint
     precision = cfg.dtype or "float32"
     data = corpus.fingerprint
     return f"{script.stem}-{digest([sources(script), str(torch.__version__), flags, precision, data])}"

@@ -15,6 +15,7 @@ from nanofuture.lab.intervals import Interval, paired_difference, share, verdict
 from nanofuture.lab.report import Row, figure, style, table
 
 SOLVED = 0.95  # the accuracy from which a seed has solved its task
+BROKEN = "none: the baseline is below chance"
 LABELS = {"val_bpb": "bits per byte"}  # for a column that is named by its log key
 VERDICTS = {
     "claim": "{claim}", "the paper's figure": "{published}", "what we measured": "{measured}",
@@ -36,6 +37,9 @@ def judged(claim: Claim, experiment: Experiment, results: list[Row]) -> Row:
         return {}
     difference = paired_difference(ours, theirs)
     word = verdict(difference, lower_is_better=claim.direction == "<")
+    baseline = (results[0]["setting"], claim.than) if isinstance(claim.than, str) else claim.than
+    if claim.column == "accuracy" and any(is_broken(r) for r in results if (r["setting"], r["row"]) == baseline):
+        word = BROKEN
     form = "+" + experiment.columns[claim.column][0].lstrip("+")
     return {
         "claim": claim.text,
@@ -44,6 +48,11 @@ def judged(claim: Claim, experiment: Experiment, results: list[Row]) -> Row:
         "ours": difference.written(form),
         "verdict": {"better": "holds", "worse": "fails"}.get(word, word),
     }
+
+
+def is_broken(result: Row) -> bool:
+    """Whether its accuracy is clearly below chance. Beating such a baseline shows only that it failed to train."""
+    return statistics.mean(result["accuracy"]) < 0.8 * result.get("chance", 0.0)
 
 
 def _measured(claim: Claim, form: str) -> str:
@@ -78,6 +87,8 @@ def against_baseline(result: Row, results: list[Row], column: str | None) -> Row
     difference = paired_difference(result[column], baseline[column])
     found: Row = {"difference": difference.mean, "interval": [difference.low, difference.high]}
     found["verdict"] = verdict(difference, lower_is_better=column != "accuracy")
+    if column == "accuracy" and is_broken(baseline):
+        found["verdict"] = BROKEN
     lost = [any(pair) for pair in zip(result.get("diverged", ()), baseline.get("diverged", ()))]
     if any(lost):  # a uniform guess is so far off that it hides what the other seeds show
         others = [math.nan if gone else value for value, gone in zip(result[column], lost)]

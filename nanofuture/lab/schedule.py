@@ -12,7 +12,8 @@ import torch
 from nanofuture.base.errors import UserError, notice
 from nanofuture.base.flags import as_words, spelled
 from nanofuture.config import GPU_SIZES, Config
-from nanofuture.data.corpus import Corpus, TaskCorpus
+from nanofuture.data.corpus import Corpus
+from nanofuture.data.examples import TaskCorpus
 from nanofuture.lab import keys, search
 from nanofuture.lab.experiment import Experiment, Grid, carry_out
 from nanofuture.lab.measure import TimedRun
@@ -126,7 +127,9 @@ class Schedule:
                 )
         label = ", ".join(filter(None, [*key, " ".join(as_words(chosen)), f"seed {seed}"]))
         sources, guessing = keys.sources(script), self._guess(cfg, corpus)
-        return Trial(script, words, run, self.threads, self.corpora, cfg, label, sources, guessing, corpus.fingerprint)
+        chance = corpus.task.chance if isinstance(corpus, TaskCorpus) else 0.0
+        known = sources, guessing, corpus.fingerprint, chance
+        return Trial(script, words, run, self.threads, self.corpora, cfg, label, *known)
 
     def _guess(self, cfg: Config, corpus: Corpus) -> dict[str, float]:
         """What a model scores that finds every token equally likely."""

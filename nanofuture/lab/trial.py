@@ -25,8 +25,8 @@ from tqdm import tqdm
 from nanofuture.base.errors import Diverged, UserError, notice
 from nanofuture.base.files import write_atomically
 from nanofuture.config import Config
+from nanofuture.data.finding import is_task
 from nanofuture.data.opening import open_corpus
-from nanofuture.data.tasks import find_task
 from nanofuture.lab import keys
 from nanofuture.train.folder import RunFolder
 from nanofuture.train.settings import corpus_of
@@ -55,13 +55,14 @@ class Trial:
     sources: str | None = None  # their digest, when the run's folder was named
     guessing: dict[str, float] = field(default_factory=dict)  # a uniform guess's figures: what divergence scores
     data: dict[str, Any] | None = None  # its fingerprint, when the run's folder was named
+    chance: float = 0.0  # the accuracy of a guess, on a task that states it
     device: str | None = None  # the GPU that it was dealt
     process: subprocess.Popen[str] | None = None
 
     @property
     def metric(self) -> str:
         """The figure that tuning and a sweep go by."""
-        return "accuracy" if find_task(self.cfg.data) else "val_bpb"
+        return "accuracy" if is_task(self.cfg) else "val_bpb"
 
     def finished(self) -> bool:
         return (self.run.folder / "finished").exists()
@@ -106,6 +107,16 @@ class Trial:
                 raise _changed(self.corpora[data])
             if not data and self.data and corpus_of(self.cfg).fingerprint != self.data:
                 raise _changed(self.cfg.data)
+            write_atomically(path, lambda file: file.write(printed.encode()))
+        return json.loads(path.read_text())
+
+    def probed(self) -> dict[str, list[float]]:
+        """What `probe` prints."""
+        if self.diverged():
+            return {}
+        path = self.run.folder / "probe.json"
+        if not path.exists():
+            printed = self._call("probe", str(self.run.folder), "--json")
             write_atomically(path, lambda file: file.write(printed.encode()))
         return json.loads(path.read_text())
 

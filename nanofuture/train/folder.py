@@ -15,9 +15,10 @@ import torch
 from nanofuture.base.errors import UserError
 from nanofuture.base.files import write_atomically
 from nanofuture.base.flags import plain
+from nanofuture.data import finding
 from nanofuture.data.files import listed
 from nanofuture.data.hub import kept_in
-from nanofuture.data.tasks import find_task
+from nanofuture.data.puzzles import built_in
 from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.objective import Objective
 from nanofuture.train import provenance
@@ -90,6 +91,8 @@ class RunFolder:
             for name in ("data", "val_data", "init_from"):
                 if (path := flags.get(name)) and not is_built_in(path) and os.path.exists(Path(info["cwd"], path)):
                     flags[name] = str(Path(info["cwd"], path))
+        if finding.stamp(data := str(flags.get("data"))) != info.get("task_stamp"):
+            flags["data"] = finding.UNCONFIRMED + data
         if tokenizer := kept_in(self.folder):
             flags["tokenizer"] = tokenizer
         return {"changes": []} | info | {"flags": flags}
@@ -125,6 +128,7 @@ class RunFolder:
             "flags": asdict(cfg),
             "changes": changes,
             "data": fingerprint,
+            "task_stamp": finding.stamp(cfg.data),
             "cwd": str(Path.cwd()),
             "versions": {"python": platform.python_version(), "torch": torch.__version__},
         }
@@ -133,6 +137,7 @@ class RunFolder:
         except TypeError as error:
             raise UserError(f"a flag cannot be stored ({error}); use numbers, strings, paths or tuples") from error
         self.folder.mkdir(parents=True, exist_ok=True)
+        finding.keep_in(self.folder, cfg.data)
         Tokenizer(str(cfg.tokenizer)).keep_in(self.folder)
         write_atomically(self.config, lambda file: file.write(text.encode()))
         provenance.keep(self.folder, self.step(), model)
@@ -201,7 +206,7 @@ class RunFolder:
 
 
 def is_built_in(data: str) -> bool:
-    return data == "stdlib" or find_task(data) is not None
+    return data == "stdlib" or built_in(data) is not None
 
 
 def _storable(value: Any) -> Any:

@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from nanofuture.base.errors import notice
 from nanofuture.config import Config
-from nanofuture.data.corpus import Corpus, TaskCorpus
+from nanofuture.data.corpus import Corpus
+from nanofuture.data.examples import TaskCorpus
 from nanofuture.infer.shortlist import narrowed, shortlist_of
 from nanofuture.model import backbone_of
 from nanofuture.objective import Objective

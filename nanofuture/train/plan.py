@@ -7,7 +7,8 @@ from nanofuture.base.errors import UserError, need, notice
 from nanofuture.base.flags import spelled
 from nanofuture.base.ranks import ranks
 from nanofuture.config import GPU_SIZES, Config
-from nanofuture.data.corpus import Corpus, TaskCorpus
+from nanofuture.data.corpus import Corpus
+from nanofuture.data.examples import TaskCorpus
 from nanofuture.data.hub import has_tokenizer
 from nanofuture.objective import Objective
 from nanofuture.train import resuming
@@ -88,7 +89,7 @@ def _batches_seen(parent: str, cfg: Config, corpus: Corpus) -> int:
         return 0
     theirs = info["flags"]
     steps = theirs.get("first_batch", 0) + RunFolder(parent).step()
-    if isinstance(corpus, TaskCorpus):  # it draws by the step, and text by the sequence
+    if type(corpus) is TaskCorpus:  # it draws by the step, and text by the sequence
         return steps
     return math.ceil(steps * theirs["batch_size"] / cfg.batch_size)
 

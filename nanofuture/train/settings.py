@@ -1,7 +1,8 @@
 """The one place where a new run's flags are settled. config.py gives the order."""
 
+import io
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from nanofuture.base.errors import UserError, notice
 from nanofuture.base.flags import spelled
 from nanofuture.config import CLASSIC, GPU_SIZES, Config
 from nanofuture.data.corpus import Corpus
+from nanofuture.data.examples import TaskCorpus
+from nanofuture.data.finding import UNCONFIRMED, is_task, names_a_task
 from nanofuture.data.opening import open_corpus
-from nanofuture.data.tasks import find_task
 from nanofuture.objective import Objective
 from nanofuture.train.device import machine_flags
 from nanofuture.train.loading import describe
@@ -28,7 +30,7 @@ LOGISTICS = (
     "log_every", "eval_every", "eval_tokens", "save_every", "keep_every", "tensorboard", "branch", "allow_changed_code",
     "state_cache",
 )  # fmt: skip
-WHERE_FROM = ("data", "val_data", "encoding")
+WHERE_FROM = ("data", "val_data", "encoding", "prompt_field", "answer_field")
 SMOKE_TEST = {"steps": 50, "batch_size": 16, "eval_tokens": 2**17}
 FROZEN = dict(optimizer="muon", lr=3e-3, added_lr=None, warmup=0.03, weight_decay=0.1, steps=2000)  # and pretrained
 CLASSIC_SCHEDULES: dict[str, dict[str, Any]] = {
@@ -39,7 +41,8 @@ CLASSIC_SCHEDULES: dict[str, dict[str, Any]] = {
 
 def corpus_of(cfg: Config) -> Corpus:
     """The data of a run, as that run reads and splits it."""
-    return open_corpus(cfg.data, cfg.tokenizer, cfg.val_data, **how_to_read(cfg))
+    fields = (cfg.prompt_field, cfg.answer_field) if cfg.prompt_field and cfg.answer_field else None
+    return open_corpus(cfg.data, cfg.tokenizer, cfg.val_data, fields=fields, **how_to_read(cfg))
 
 
 def is_smoke_test(size: str, data: str) -> bool:
@@ -52,19 +55,28 @@ def with_defaults(cls: type[Objective], typed: dict[str, Any], inherit: bool = T
     parent = _inherited(cls, typed) if inherit and typed.get("init_from") else {}
     given = parent | typed
     size, data = given.get("size", config.size), given.get("data", config.data)
-    task = find_task(data)
+    task = _task(config, given)
 
     flags: dict[str, Any] = {}
-    if task or (parent and given["tie"] and not given["zero_init"]):  # the classic recipe, and its schedule
+    classic = (task and size != "pretrained") or (parent and given["tie"] and not given["zero_init"])
+    if classic:  # the recipe, and its schedule
         flags |= CLASSIC | {"decay": 0.6} | CLASSIC_SCHEDULES.get(size, {})
     if task:
-        flags |= task.defaults(size) | config.task_defaults(task, size)
+        flags |= task.defaults(size) | config.task_defaults(task.task, size)
     elif is_smoke_test(size, data):
         flags |= SMOKE_TEST
-    elif size == "pretrained":
+    if size == "pretrained":
         frozen = given.get("freeze", config.freeze)
         flags |= (FROZEN if frozen else {}) | config.pretrained_defaults(frozen)
     return flags | given
+
+
+def _task(config: type[Config], given: dict[str, Any]) -> TaskCorpus | None:
+    """Its defaults depend on how long its examples are, so it is opened early, and again with the final flags."""
+    cfg = Config(**{name: given.get(name, getattr(config, name)) for name in (*WHERE_FROM, "tokenizer")})
+    with redirect_stderr(io.StringIO()):
+        corpus = corpus_of(cfg) if is_task(cfg) else None
+    return corpus if isinstance(corpus, TaskCorpus) else None
 
 
 def completed(
@@ -102,13 +114,16 @@ def _inherited(cls: type[Objective], typed: dict[str, Any]) -> dict[str, Any]:
         asked = {name: value for name, value in asked.items() if name not in (*WHERE_FROM, "data_rules", "seed")}
     elif "data" not in typed:
         notice(f"the data is that of {typed['init_from']}, {asked['data']}; for other or moved data, add --data")
-    elif Path(typed["data"]).resolve() != Path(theirs["data"]).resolve():
+    elif Path(typed["data"]).resolve() != Path(theirs["data"].removeprefix(UNCONFIRMED)).resolve():
         if asked["val_data"] and "val_data" not in typed:
             notice(f"with other --data, --init-from does not bring its --val-data, {asked['val_data']}")
         asked = {name: value for name, value in asked.items() if name not in (*WHERE_FROM, "data_rules", "seed")}
     before, now = theirs["data"], (asked | typed).get("data", config.data)
-    if before != now and (find_task(before) or find_task(now)):  # a task's context and horizons suit it alone
-        names = [name for name in SHAPE if name != "seq_len"]
+    pairs = theirs_too["prompt_field"] or typed.get("prompt_field")
+    if before != now and (pairs or names_a_task(before) or names_a_task(now)):  # a task's lengths suit it alone
+        names = [
+            name for name in SHAPE if name != "seq_len" and (name != "max_context" or theirs["size"] == "pretrained")
+        ]
     if theirs["size"] == "pretrained" and theirs_too["freeze"] != (asked | typed).get("freeze", False):
         names = [name for name in names if name not in config.pretrained_defaults(theirs_too["freeze"])]
     return asked | {name: value for name, value in theirs.items() if name in names or name in CLASSIC}

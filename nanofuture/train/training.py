@@ -14,6 +14,8 @@ from nanofuture.base.flags import spelled
 from nanofuture.base.ranks import from_first_rank, rank, ranks, summed
 from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
+from nanofuture.data.finding import named
+from nanofuture.data.task import Task
 from nanofuture.objective import Objective
 from nanofuture.train import freezing, memory, resuming
 from nanofuture.train.device import place, process_group
@@ -26,6 +28,8 @@ from nanofuture.train.recording import StoredRun
 
 def train(cls: type[M], **flags: Any) -> M:
     """Train as the command line would with these flags. The run's folder is the result's `cfg.out`."""
+    if isinstance(flags.get("data"), Task):
+        flags["data"] = named(flags["data"])
     flags = cls.config_class().given(flags)
     with process_group(flags.get("device")):
         while True:

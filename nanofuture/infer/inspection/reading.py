@@ -10,8 +10,10 @@ import torch
 
 from nanofuture.base.errors import UserError, notice
 from nanofuture.batch import Batch
-from nanofuture.data.corpus import Corpus, TaskCorpus
-from nanofuture.data.tasks import Star, find_task
+from nanofuture.data.corpus import Corpus
+from nanofuture.data.examples import TaskCorpus
+from nanofuture.data.finding import is_task
+from nanofuture.data.puzzles import Star
 from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.infer.evaluate import SAMPLE_TOKENS, evaluating
 from nanofuture.infer.inspection.findings import Findings, Graph, Token
@@ -44,24 +46,27 @@ class Inspection(Findings):
 def read(model: Objective, open_data: Callable[[], Corpus], text: str | None, head: str) -> Inspection:
     """`open_data` gives the run's data, and is called only if that is needed."""
     cfg, lm = model.cfg, model.language_model(head)
-    tokenizer, task = Tokenizer(cfg.tokenizer or "bytes"), find_task(cfg.data)
-    corpus = functools.cache(open_data)
-    if task and text is None:
-        text = tokenizer.decode(TaskCorpus(task).test[0])
-
-    graph = None
+    tokenizer, corpus = Tokenizer(cfg.tokenizer or "bytes"), functools.cache(open_data)
+    task, example, graph = corpus() if is_task(cfg) else None, None, None
     with evaluating(model):
-        if isinstance(task, Star):
-            arms, path = task.read(str(text))
-            text = str(text).strip()[: task.prompt] + path
-            graph = Graph(arms, path, *_node_by_node(model, lm, TaskCorpus(task)))
-        ids = _held_out(model, corpus) if text is None else _encoded(model, tokenizer, text)
-
-        # A row needs a token after its last input. That is a target only where a task's answer ends.
-        prompt = min(task.prompt, len(ids)) if task else 1
-        scored = torch.arange(len(ids) + 1) >= (prompt if task else 0)
-        scored[-1] = task is not None and len(ids) == task.prompt + task.answer
-        batch = Batch.of(torch.tensor([[*ids, tokenizer.eot]]), tokenizer.eot, scored[None]).to(model.device)
+        if isinstance(task, TaskCorpus):
+            example = task.tests["test"][0] if text is None else None
+            if isinstance(task.task, Star):
+                question = (example[0] if example else str(text)).strip()
+                arms, path = task.task.read(question)
+                example, graph = (
+                    (question[: task.task.prompt], path),
+                    Graph(arms, path, *_node_by_node(model, lm, task)),
+                )
+        if isinstance(task, TaskCorpus) and example:
+            batch = task.padded([example], len(task.encoded(example)[0]) - 1).to(model.device)
+            ids, prompt = batch.inputs[0].tolist(), int(batch.scored[0].long().argmax())
+        else:  # a sequence needs a token after its last input, but that one is no target
+            ids, prompt = _held_out(model, corpus) if text is None else _encoded(model, tokenizer, text), 1
+            scored = torch.arange(len(ids) + 1) < len(ids)
+            if isinstance(task, TaskCorpus) and task.task.aligned:  # typed text has no labels
+                scored[:] = False
+            batch = Batch.of(torch.tensor([[*ids, tokenizer.eot]]), tokenizer.eot, scored[None]).to(model.device)
 
         nodes = "".join(graph.arms) if graph else ""
         view = View(batch, tokenizer, lambda: _other_text(model, corpus, batch), nodes)

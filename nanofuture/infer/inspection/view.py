@@ -51,6 +51,7 @@ class View:
         self.panels: list[Panel] = []
         self._batch, self._tokenizer, self._other_text, self._nodes = batch, tokenizer, other_text, nodes
         self._ids: list[int] = batch.tokens[0].tolist()
+        self._true: list[int] = batch.targets[0].tolist()
         self._T = len(self._ids) - 1
 
     @functools.cached_property
@@ -66,7 +67,7 @@ class View:
         log_p = self._row(name, logits, "(1, T, V)").log_softmax(-1)
         cells = self._figures(ahead, figures)
         for t, cell in enumerate(cells):
-            true = [self._ids[position] for position in cell.about]
+            true = [self._true[position] for position in cell.about]
             self._list_likeliest(cell, log_p[t].exp(), true, LISTED)
             for token in true:
                 cell.figures = {"surprise": 0 - log_p[t, token].item() / math.log(2)} | cell.figures
@@ -77,7 +78,7 @@ class View:
         p = self._row(name, probabilities, "(1, T, V)")
         cells = [Cell(about=about) for about in self._targets(range(first, last + 1))]
         for t, cell in enumerate(cells):
-            true = list(dict.fromkeys(self._ids[position] for position in cell.about))
+            true = list(dict.fromkeys(self._true[position] for position in cell.about))
             self._list_likeliest(cell, p[t], true, min(last - first + 1, LONGEST_BAG))
         self.panels.append(Panel(name, "likeliest", cells))
 

@@ -1,37 +1,16 @@
-"""Tasks on which next-token prediction does badly. A row is a prompt and its answer, one character a token."""
+"""The built-in tasks, on which next-token prediction does badly. A token is one character."""
 
+import itertools
 import re
 import string
-from typing import Any
 
 import numpy as np
-from numpy.random import RandomState  # its streams are frozen, so a run resumes under any numpy
+from numpy.random import RandomState
 
 from nanofuture.base.errors import UserError
+from nanofuture.data.task import Example, Task
 
 LABELS = np.frombuffer((string.ascii_letters + string.digits + "!#$%&()*+,-.:;<>?@[]^_{|}~").encode(), np.uint8)
-
-
-class Task:
-    kind: str  # "star" or "siblings"
-    name: str  # as --data spells it
-    prompt: int  # tokens that are given
-    answer: int  # tokens that are scored, end-of-text aside
-    temperature: float  # at which answers are written for `accuracy`
-    tiny: dict[str, Any]  # the flags that suit it at --size tiny
-
-    def draw(self, rng: RandomState, n: int, held_out: bool) -> np.ndarray:
-        """n rows, (n, prompt + answer)."""
-        raise NotImplementedError
-
-    def solved(self, written: np.ndarray, drawn: np.ndarray) -> np.ndarray:
-        """Which of the answers that a model wrote are right, given the ones that were drawn. Both are (n, answer)."""
-        raise NotImplementedError
-
-    def defaults(self, size: str) -> dict[str, Any]:
-        """For the flags that all objectives share. A script's own are in its `Config.task_defaults`."""
-        flags = dict(seq_len=max(self.prompt + self.answer, 8), micro_batch=1024)  # 8 leaves room to pool or look ahead
-        return flags | (self.tiny if size == "tiny" else {})
 
 
 class Star(Task):
@@ -41,7 +20,7 @@ class Star(Task):
     prediction learns that shortcut, and is left guessing the arm.
     """
 
-    kind, temperature = "star", 0.0
+    kind, hold_out = "star", False
     tiny = dict(
         layers=6, width=64, ffn=64, heads=4, kv_heads=4, split_qkv=True,
         batch_size=32, steps=1600, lr=3e-3, decay=0.25, weight_decay=0.5,
@@ -51,7 +30,7 @@ class Star(Task):
     def __init__(self, arms: int, length: int, labels: int | None = None) -> None:
         """`labels` is how many names the nodes draw theirs from; unset: the least multiple of 8 that will do."""
         self.name = f"star-{arms}-{length}" + ("" if labels is None else f"-{labels}")
-        self.arms, self.nodes = arms, 1 + arms * (length - 1)
+        self.arms, self.nodes, self.chance = arms, 1 + arms * (length - 1), 1 / max(arms, 1)
         if arms < 2 or length < 2 or self.nodes > len(LABELS):
             raise UserError(
                 f"{self.name} needs at least 2 arms of at least 2 nodes, and at most {len(LABELS)} nodes in all"
@@ -63,7 +42,7 @@ class Star(Task):
         self.prompt, self.answer = 2 * (self.nodes - 1) + 4, length
         self.edge_keys = RandomState(0).randint(10, size=(256, 256))
 
-    def draw(self, rng: RandomState, n: int, held_out: bool) -> np.ndarray:
+    def examples(self, rng: RandomState, n: int, split: str) -> list[Example]:
         arms = np.empty((0, self.arms, self.answer), np.uint8)
         while len(arms) < n:
             nodes = LABELS[rng.rand(2 * n, self.labels).argsort()[:, : self.nodes]]
@@ -71,14 +50,14 @@ class Star(Task):
             found = np.concatenate([centre, nodes[:, 1:].reshape(2 * n, self.arms, -1)], axis=2)
             # A tenth of all graphs is held out, whatever the order of the edges and whichever arm is asked for.
             test = self.edge_keys[found[..., :-1], found[..., 1:]].sum((1, 2)) % 10 == 0
-            arms = np.concatenate([arms, found[test == held_out]])[:n]
+            arms = np.concatenate([arms, found[test == (split == "test")]])[:n]
         edges = np.stack([arms[..., :-1], arms[..., 1:]], axis=-1).reshape(n, -1, 2)
         edges = np.take_along_axis(edges, rng.rand(n, self.nodes - 1).argsort()[..., None], axis=1)
         path = arms[:, 0]
-        return np.hstack([edges.reshape(n, -1), _column("/", n), path[:, [0, -1]], _column("=", n), path])
+        return [(f"{graph}/{arm[0]}{arm[-1]}=", arm) for graph, arm in zip(_spelled(edges), _spelled(path))]
 
-    def solved(self, written: np.ndarray, drawn: np.ndarray) -> np.ndarray:
-        return (written == drawn).all(1)
+    def score(self, prompt: str, written: str, answer: str) -> bool:
+        return written.startswith(answer)
 
     def read(self, text: str) -> tuple[list[str], str]:
         """A typed question's arms, in alphabetical order, and its path. The path may be typed too."""
@@ -92,7 +71,7 @@ class Star(Task):
         paths = [arm for arm in arms if arm[-1] == ends[1]]
         spelled = len(question) == self.prompt and question[-4::3] == "/="
         if not (spelled and len(arms) == self.arms and len(nodes) == self.nodes and nodes <= set(labels) and paths):
-            example = self.draw(RandomState(0), 1, held_out=True)[0, : self.prompt].tobytes().decode()
+            example = self.examples(RandomState(0), 1, "test")[0][0]
             raise UserError(
                 f"that is no question of {self.name}: give the edges of {self.arms} arms of {self.answer} nodes, "
                 f"named from {labels}, then /, the start, an arm's end and =, as in {example}"
@@ -109,39 +88,71 @@ class Siblings(Task):
     way of its own, so the other components say nothing about any one choice.
     """
 
-    kind, temperature = "siblings", 1.0
+    kind, temperature, hold_out = "siblings", 1.0, False
     tiny = dict(layers=2, width=64, ffn=128, batch_size=64, steps=400, lr=1e-2, eval_every=20, eval_tokens=8000)
     PARENTS, CHILDREN = 10, 6  # children of each parent
 
     def __init__(self, components: int) -> None:
-        self.name, self.prompt, self.answer = f"siblings-{components}", 1, 3 * components
         if not 1 <= components <= 1000:
-            raise UserError(f"{self.name} needs between 1 and 1000 components")
+            raise UserError(f"siblings-{components} needs between 1 and 1000 components")
         self.parents, children = np.split(LABELS[: self.PARENTS * (1 + self.CHILDREN)], [self.PARENTS])
         dealt = RandomState(0).rand(components, len(children)).argsort()
         self.families = children[dealt].reshape(components, self.PARENTS, self.CHILDREN)
+        self.children = [dict(zip(self.parents.tobytes().decode(), _spelled(part))) for part in self.families]
 
-    def draw(self, rng: RandomState, n: int, held_out: bool) -> np.ndarray:
+    def examples(self, rng: RandomState, n: int, split: str) -> list[Example]:
         K = len(self.families)
         parent = rng.randint(self.PARENTS, size=(n, K, 1))
         pair = rng.rand(n, K, self.CHILDREN).argsort()[..., :2]
         siblings = self.families[np.arange(K)[:, None], parent, pair]
-        return np.hstack([_column("=", n), np.concatenate([siblings, self.parents[parent]], axis=2).reshape(n, -1)])
+        return [("=", answer) for answer in _spelled(np.concatenate([siblings, self.parents[parent]], axis=2))]
 
-    def solved(self, written: np.ndarray, drawn: np.ndarray) -> np.ndarray:
-        first, second, parent = written.reshape(len(written), -1, 3).transpose(2, 0, 1)[..., None]  # (n, K, 1)
-        named = parent == self.parents  # (n, K, parents)
-        has_first, has_second = ((self.families == child[..., None]).any(-1) for child in (first, second))
-        return (named & has_first & has_second & (first != second)).any(-1).all(-1)
-
-
-def _column(character: str, n: int) -> np.ndarray:
-    return np.full((n, 1), ord(character), np.uint8)
+    def score(self, prompt: str, written: str, answer: str) -> bool:
+        triples = zip(written[::3], written[1::3], written[2::3], self.children)
+        right = [a != b and {a, b} <= set(children.get(parent, "")) for a, b, parent, children in triples]
+        return sum(right) == len(self.children)
 
 
-def find_task(data: str) -> Task | None:
+class A5(Task):
+    """State tracking (NextLat, figure 10): `=`, then N of the 60 even permutations of five things, one letter each.
+
+    The target at each of them is the product so far. A transformer of fixed depth cannot compute that at every length,
+    but a recurrent model can. Without the `=`, RoPE could not tell "a" from "aa".
+    """
+
+    kind, aligned, splits = "a5", True, ("long",)
+    tiny = dict(
+        layers=2, width=96, ffn=192, heads=4, kv_heads=4, tie=False, zero_init=True, split_qkv=True,
+        batch_size=64, steps=4000, lr=1e-2, decay=0.3, weight_decay=0.1,
+        eval_every=500, eval_tokens=5000, save_every=1000,
+    )  # fmt: skip
+
+    def __init__(self, length: int) -> None:
+        if not 2 <= length <= 1000:
+            raise UserError(f"a5-{length} needs between 2 and 1000 elements")
+        self.length, self.tiny = length, self.tiny | {"seq_len": length + 1}
+        orders = itertools.permutations(range(5))
+        group = [p for p in orders if sum(a > b for a, b in itertools.combinations(p, 2)) % 2 == 0]
+        self.product = np.array([[group.index(tuple(q[i] for i in p)) for q in group] for p in group])  # p, then q
+
+    def examples(self, rng: RandomState, n: int, split: str) -> list[Example]:
+        elements = rng.randint(60, size=(2 * self.length if split == "long" else self.length, n))
+        products = np.array([*itertools.accumulate(elements, lambda so_far, g: self.product[so_far, g])])
+        return [
+            ("=" + given, answer) for given, answer in zip(_spelled(LABELS[elements.T]), _spelled(LABELS[products.T]))
+        ]
+
+
+def _spelled(characters: np.ndarray) -> list[str]:
+    """A string for each item of the first axis."""
+    return [row.tobytes().decode() for row in characters]
+
+
+def built_in(data: str) -> Task | None:
     if match := re.fullmatch(r"star-(\d+)-(\d+)(?:-(\d+))?", data):
         return Star(*(int(number) for number in match.groups() if number))
     if match := re.fullmatch(r"siblings-(\d+)", data):
         return Siblings(int(match[1]))
+    if match := re.fullmatch(r"a5-(\d+)", data):
+        return A5(int(match[1]))
     return None

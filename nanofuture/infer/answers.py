@@ -1,0 +1,97 @@
+"""A task's accuracy, from answers that the model gives by itself."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from nanofuture.base.errors import UserError
+from nanofuture.base.ranks import rank, ranks, summed
+from nanofuture.batch import Batch
+from nanofuture.data.examples import TaskCorpus
+from nanofuture.data.task import Example
+from nanofuture.infer.decode import can_draft
+from nanofuture.model import Cache, LanguageModel
+from nanofuture.objective import Objective
+
+
+def accuracies(model: Objective, lm: LanguageModel, corpus: TaskCorpus, tokens: int) -> dict[str, float]:
+    """`accuracy`, and `accuracy_NAME` for each further split. On an aligned task, the dynamics model's too."""
+    figures = {}
+    for split in corpus.tests:
+        totals = torch.zeros(2, 2, dtype=torch.float64)  # the sum of scores, and their number
+        for batch, examples in corpus.testing(model.cfg, split, tokens, rank(), ranks()):
+            for total, ids in zip(totals, predictions(model, lm, corpus, batch.to(model.device))):
+                total += torch.tensor([sum(scores(corpus, examples, answers(corpus, batch, ids))), len(batch)])
+        for name, (total, count) in zip(("accuracy", "dynamics_accuracy"), summed(totals).tolist()):
+            if count:
+                figures[name if split == "test" else f"{name}_{split}"] = total / count
+    return figures
+
+
+def by_position(model: Objective, lm: LanguageModel, corpus: TaskCorpus, tokens: int) -> dict[str, list[float]]:
+    """On an aligned task: how often each position's label is right, in the split with the longest examples."""
+    split = max(corpus.tests, key=lambda name: corpus.contexts.get(name, corpus.longest))
+    right: dict[str, list[Tensor]] = {}
+    valid = []
+    for batch, _ in corpus.testing(model.cfg, split, tokens):
+        valid.append(batch.valid(1))
+        for name, ids in zip(("accuracy", "dynamics_accuracy"), predictions(model, lm, corpus, batch.to(model.device))):
+            right.setdefault(name, []).append((ids[:, 1:].cpu() == batch.ahead(1)) & valid[-1])
+    count = torch.cat(valid).sum(0)
+    return {f"{name}_by_position": (torch.cat(x).sum(0) / count)[count > 0].tolist() for name, x in right.items()}
+
+
+def predictions(model: Objective, lm: LanguageModel, corpus: TaskCorpus, batch: Batch) -> Iterator[Tensor]:
+    """The model's tokens in the place of `batch.targets`, (B, T+1); then, if it has them, its dynamics model's."""
+    if not corpus.task.aligned:
+        yield _written(lm, batch, corpus.task.temperature, corpus.tokenizer.eot)
+        return
+    states = lm.states(batch.inputs)
+    yield torch.cat([batch.tokens[:, :1], lm.head.score(states[lm.reads], batch.inputs)[1]], dim=1)
+    if lm is model.lm and can_draft(model):
+        # A drafter that reaches the end is rolled out from the first state. It reads the inputs, and no other state.
+        first, T = {name: x[:, :1] for name, x in states.items()}, batch.inputs.size(1)
+        rollout = [first[lm.reads], *itertools.islice(model.draft(first, lambda k: batch.tokens[:, k : k + 1]), T)]
+        if len(rollout) > T:
+            yield torch.cat([batch.tokens[:, :1], lm.head.score(torch.cat(rollout[:T], 1), batch.inputs)[1]], dim=1)
+
+
+def _written(lm: LanguageModel, batch: Batch, temperature: float, eot: int) -> Tensor:
+    """All sequences advance together. One that is still in its prompt takes its next token from there."""
+    T, noise = batch.inputs.size(1), batch.random()
+    prompts = batch.scored.long().argmax(1)  # their lengths, (B,)
+    rows, cache, ended = batch.tokens.clone(), Cache(T), torch.zeros_like(prompts, dtype=torch.bool)
+    for n in range(int(prompts.min()), T + 1):
+        z = lm(rows[:, cache.length : n], cache)[:, -1].float()
+        token = z.argmax(-1)
+        if temperature:
+            u = noise.gather(1, (n - prompts).clamp(min=0)[:, None])
+            token = ((z / temperature).softmax(-1).cumsum(-1)[:, :-1] <= u).sum(-1)
+        rows[:, n] = torch.where(n < prompts, rows[:, n], token)
+        ended |= (n >= prompts) & (token == eot)
+        if ended.all():
+            break
+    return rows
+
+
+def answers(corpus: TaskCorpus, batch: Batch, ids: Tensor) -> list[str]:
+    """The text of each sequence's answer in `ids`. An id with no text is spelled so that it cannot be right."""
+    tokenizer, texts = corpus.tokenizer, []
+    for row, scored in zip(ids.tolist(), batch.scored.tolist()):
+        written = row[scored.index(True) :]
+        if corpus.task.aligned:
+            written = written[: sum(scored)]
+        elif tokenizer.eot in written:
+            written = written[: written.index(tokenizer.eot)]
+        texts.append(b"".join(tokenizer.vocabulary.get(i, b"\xff") for i in written).decode(errors="replace"))
+    return texts
+
+
+def scores(corpus: TaskCorpus, examples: list[Example], written: list[str]) -> list[float]:
+    found = [corpus.task.score(prompt, text, answer) for (prompt, answer), text in zip(examples, written)]
+    for score in found:
+        if not hasattr(score, "__float__") or not 0 <= score <= 1:
+            raise UserError(f"a task's score must be True, False or a number from 0 to 1; it gave {score!r:.40}")
+    return [*map(float, found)]

@@ -1,0 +1,76 @@
+"""Linear probes: how much a frozen state says about the tokens 1 to K ahead (NextLat's figure 8)."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanofuture.base.errors import UserError
+from nanofuture.batch import Batch
+from nanofuture.data.corpus import Corpus
+from nanofuture.infer.evaluate import evaluating
+from nanofuture.objective import Objective
+
+STEPS, BATCH, LR = 400, 512, 0.1  # for each probe; the rate is for a width of 1, and falls with its square root
+
+
+def probe(model: Objective, corpus: Corpus, ahead: int, tokens: int, head: str = "ntp") -> dict[str, list[float]]:
+    """Each probe is fitted on about `tokens` of the training split, and scored on as many of the validation split."""
+    cfg = model.cfg
+    steps = range(math.ceil(tokens / cfg.batch_size / cfg.seq_len))
+    training = (part for step in steps for part in corpus.batch(cfg, step).split(cfg.micro_batch))
+    h, targets = _states_and_targets(model, head, training, ahead)
+    val_h, val_targets = _states_and_targets(model, head, corpus.validation(cfg, tokens), ahead)
+    std, mean = torch.std_mean(h, dim=0)
+    h, val_h = ((x - mean) / std.clamp(min=1e-6) for x in (h, val_h))  # so that one rate suits every model
+
+    found: dict[str, list[float]] = {"accuracy": [], "loss": []}
+    for k, (y, val_y) in enumerate(zip(targets.T, val_targets.T), 1):
+        if not ((y >= 0).any() and (val_y >= 0).any()):
+            raise UserError(f"no position has a target {k} tokens ahead; lower --ahead to {k - 1}")
+        linear = fitted(h[y >= 0], y[y >= 0], cfg.vocab_size)
+        accuracy, loss = scored(linear, val_h[val_y >= 0], val_y[val_y >= 0])
+        found["accuracy"].append(accuracy)
+        found["loss"].append(loss)
+    return found
+
+
+def _states_and_targets(model: Objective, head: str, batches: Iterable[Batch], K: int) -> tuple[Tensor, Tensor]:
+    """The states that the head reads, (n, D), and their next K tokens, (n, K), with -1 where there is none."""
+    lm, states, targets = model.language_model(head), [], []
+    with evaluating(model):
+        for batch in batches:
+            batch, offsets = batch.to(model.device), torch.arange(1, K + 1, device=model.device)
+            kept = batch.valid(1)
+            states.append(lm.states(batch.inputs)[lm.reads][kept].float())
+            targets.append(batch.ahead(offsets).where(batch.valid(offsets), -1)[kept])
+    return torch.cat(states), torch.cat(targets)
+
+
+def fitted(x: Tensor, y: Tensor, classes: int) -> torch.nn.Linear:
+    """Logistic regression, started from the classes' frequencies. It has its own seed, and no other randomness."""
+    linear = torch.nn.utils.skip_init(torch.nn.Linear, x.size(1), classes, device=x.device)
+    with torch.no_grad():
+        linear.weight.zero_()
+        linear.bias.copy_((y.bincount(minlength=classes) + 0.1).log())
+    optimizer = torch.optim.Adam(linear.parameters(), LR / x.size(1) ** 0.5)
+    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, STEPS)
+    for rows in torch.randint(len(x), (STEPS, BATCH), generator=torch.Generator().manual_seed(0)).to(x.device):
+        F.cross_entropy(linear(x[rows]), y[rows]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        decay.step()
+    return linear
+
+
+@torch.no_grad()
+def scored(linear: torch.nn.Linear, x: Tensor, y: Tensor) -> tuple[float, float]:
+    """Accuracy, and cross-entropy in nats."""
+    right = nats = 0.0
+    for some, true in zip(x.split(BATCH), y.split(BATCH)):
+        logits = linear(some)
+        right += (logits.argmax(-1) == true).sum().item()
+        nats += F.cross_entropy(logits, true, reduction="sum").item()
+    return right / len(y), nats / len(y)
