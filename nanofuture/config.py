@@ -41,7 +41,7 @@ SIZES: dict[str, dict[str, Any]] = {
     ),
     "pretrained": dict(  # a short fine-tuning run; --init-from brings the shape
         optimizer="adamw", lr=2e-5, added_lr=3e-4, warmup=0.1, weight_decay=0.0, seq_len=128,
-        batch_size=8, micro_batch=8, steps=50, eval_every=0, eval_tokens=2**13, save_every=500,
+        batch_size=4, micro_batch=8, steps=40, eval_every=0, eval_tokens=2**13, save_every=500,
     ),
 }  # fmt: skip
 GPU_SIZES = ("124m", "350m", "1b")
