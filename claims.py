@@ -20,6 +20,10 @@ def score(key: str, form: str, data: str | None = None) -> Column:
     return form, lambda run, _: run.scores(data).get(key, math.nan)
 
 
+def probed(k: int) -> Column:
+    return ".3f", lambda run, _: run.probed().get("loss", [math.nan] * k)[k - 1]
+
+
 def coherent_at(run: Trial) -> float:
     """The step at which each of K components is right 3 times in 4, so that all K compare."""
     K = int(run.run.describe()["flags"]["data"].partition("-")[2])
@@ -129,6 +133,12 @@ CLAIMS = {
                  "match, fed its drafts", "HiLP", ">", "MTP"),
         *on_both("NextLat has more tokens accepted than MTP", "3.26 to 2.57 on code, 2.57 to 2.11 on web text",
                  ACCEPTED, "NextLat", ">", "MTP"),
+    ],
+    "probe": [
+        Claim("NextLat's states tell more than NTP's about the token 4 ahead", "lower curves, up to 20 ahead",
+              "nats, 4 ahead", "NextLat", "<", "NTP"),
+        Claim("They tell more than MTP's about the token 8 ahead", "the same",
+              "nats, 8 ahead", "NextLat", "<", "MTP"),
     ],
     "combine": [
         Claim("HiLP's glu_cross has a lower loss than concat", "3.942 to 4.113", BPB, "glu_cross", "<", "concat"),
@@ -296,6 +306,16 @@ EXPERIMENTS = {
         flags=NARROW,
         grid=RATES,
         claims=CLAIMS["rollout"],
+    ),
+    "probe": Experiment(
+        "NextLat's states tell most about later tokens",
+        "10 min",
+        rows=SIX,
+        settings={"code": CODE},
+        columns={f"nats, {k} ahead": probed(k) for k in (1, 2, 4, 8)},
+        plot=("tokens ahead", "the probe's accuracy", lambda run: [*enumerate(run.probed()["accuracy"], 1)]),
+        flags=f"{NARROW} --lr 2.5e-2",  # the learning rate that `text` chooses for all six
+        claims=CLAIMS["probe"],
     ),
     "combine": Experiment(
         "glu_cross beats concat in loss and in step time",

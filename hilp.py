@@ -200,8 +200,10 @@ class HiLP(nf.Objective):
         self.dynamics = nf.standardised(LowerDynamics(cfg), cfg)  # unchanged, except on a pretrained model
         self.swa = SWA(cfg)
         self.upper_dynamics = UpperDynamics(cfg)
-        self.combine, width = combiner(cfg)  # this and the next line are p_rho
-        self.combined_head = nf.Unembedding(cfg, width)
+        self.has_p_rho = not (cfg.freeze and cfg.combined_weight == 0)  # it is large, and a drafter has no use for it
+        if self.has_p_rho:
+            self.combine, width = combiner(cfg)
+            self.combined_head = nf.Unembedding(cfg, width)
         self.aux_lr = cfg.latent_lr  # the learning rate of everything outside `lm`
 
     def forward(self, batch: nf.Batch) -> nf.Loss:
@@ -233,15 +235,17 @@ class HiLP(nf.Objective):
         u_hat = self.upper_dynamics(u)  # position t holds u^_{t+k}, (B, T, D)
         upper = prediction_error(u_hat, u, cfg.lookahead, batch)  # Eq. D
 
+        loss = cfg.ntp_weight * ntp + cfg.latent_weight * latent + cfg.kl_weight * kl + cfg.upper_weight * upper
+        terms = {"ntp": ntp, "latent": latent, "kl": kl, "upper": upper}
+        if not self.has_p_rho:
+            return loss, terms
+
         # The combined head. It rewards SWA for keeping information in u, which Eq. D alone does not.
         sg_h = h.detach()  # the backbone has a next-token loss already, and a second one would compete with it
         u_tilde = self.swa(sg_h)  # the same values as u, but with no path back to the backbone
         fused = self.combine(sg_h, u_tilde)  # u~ takes e's place and gates h, (B, T, D); (B, T, 2D) with concat
         combined = self.combined_head.cross_entropy(fused, batch.ahead(1), batch.valid(1))  # Eq. E
-
-        loss = cfg.ntp_weight * ntp + cfg.latent_weight * latent + cfg.kl_weight * kl
-        loss = loss + cfg.upper_weight * upper + cfg.combined_weight * combined
-        return loss, {"ntp": ntp, "latent": latent, "kl": kl, "upper": upper, "combined": combined}
+        return loss + cfg.combined_weight * combined, terms | {"combined": combined}
 
     def fit(self, run: nf.Run) -> None:
         """The training loop. Every command that trains runs this one, so an edit here takes effect."""
@@ -298,7 +302,7 @@ class HiLP(nf.Objective):
         return nf.latent_health("h", lower) | nf.latent_health("u", upper)
 
     def language_model(self, head: str = "ntp") -> nf.LanguageModel:
-        if head == "combined":
+        if head == "combined" and self.has_p_rho:
             return CombinedLM(self)
         return super().language_model(head)
 
@@ -328,16 +332,8 @@ class CombinedLM(nf.LanguageModel):
 PAPER_WIDTH = 1536  # at which the paper chose its weights and learning rates
 
 # On a pretrained model. A drafter reads its own states, so it trains on two steps; an untrained one must pull gently.
-AS_A_DRAFTER = {"combine": "concat", "multiplier": 1, "horizon": 2, "latent_weight": 1.0, "latent_lr": 4e-3}
-FINE_TUNING = {
-    "combine": "concat",
-    "multiplier": 1,
-    "latent_weight": 0.1,
-    "kl_weight": 0.01,
-    "latent_lr": 1e-3,
-    "upper_weight": 0.01,
-    "combined_weight": 0.01,
-}
+AS_A_DRAFTER = {"horizon": 2, "latent_weight": 1.0, "latent_lr": 4e-3, "combined_weight": 0.0}
+FINE_TUNING = {"latent_weight": 0.1, "kl_weight": 0.01, "upper_weight": 0.01, "latent_lr": 1e-3}
 
 
 def scale_to_width(cfg: Config) -> None:

@@ -142,3 +142,12 @@ def test_packed_weights_give_the_same_text_and_never_outlive_an_update(monkeypat
             assert model.lm.head.weight in packed.Packed.shared().copies
         model.lm.head.weight.data.neg_()  # which PyTorch's version counter does not see
     assert expected[0] != expected[1] and packed.when_decoding(F.bilinear, model.lm.head.weight) is F.bilinear
+
+
+def test_an_epoch_that_repeats_the_tokens_has_new_noise(text):
+    from nanofuture.train.freezing import batch_of
+
+    model, corpus = build(NextLat, freeze=True, batch_size=4), open_corpus(text)
+    model.lm.requires_grad_(False)
+    first, again = (batch_of(model, corpus, step) for step in (1, 1 + -(-corpus.sequences(16) // 4)))
+    assert torch.equal(first.tokens, again.tokens) and not torch.equal(first.random(), again.random())

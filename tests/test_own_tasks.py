@@ -104,6 +104,13 @@ def test_an_edited_task_does_not_resume_a_run(task):
     assert "digest" in refusal(NTP, "--resume", "--out", "run", "--data", task)
 
 
+def test_init_from_keeps_the_objectives_flags_on_the_same_task_however_it_is_named(task):
+    nf.train(NextLat, data=task, out="run", combine="mlp", **QUICK)
+    Path("beside_the_task.py").touch()
+    Path(task).write_text(SOURCE + "\nimport beside_the_task\n")
+    assert plan(NextLat, dict(init_from="run", data="./task.py"))[0].combine == "mlp"
+
+
 def test_an_instance_trains_as_its_file_does(task):
     instance = runpy.run_path(task)["Reverse"]()
     model = nf.train(NTP, data=instance, out="instance", **QUICK)
@@ -132,7 +139,9 @@ def test_a_mistake_in_a_task_is_named(body, cause, tmp_path):
 
 
 def test_another_python_file_is_text_and_is_not_run(tmp_path):
-    (tmp_path / "a.py").write_text("raise SystemExit\n" + "".join(f"x{i} = {i}\n" for i in range(200)))
+    (tmp_path / "a.py").write_text(
+        "raise SystemExit\nclass Job(Task): pass\n" + "".join(f"x{i} = {i}\n" for i in range(200))
+    )
     assert len(open_corpus(tmp_path / "a.py").train) > 1000
 
 

@@ -240,7 +240,7 @@ def test_a_run_that_starts_from_a_frozen_one_fine_tunes_gently(llama, text, tmp_
     for name in ("lr", "optimizer", "freeze", *NextLat.config_class().own_flags()):
         if name not in ("combine", "multiplier"):
             assert getattr(child.cfg, name) == getattr(direct.cfg, name), name
-    same(child.dynamics.state_dict(), frozen.dynamics.state_dict(), 0.01)
+    same(child.dynamics.state_dict(), frozen.dynamics.state_dict(), 0.005)
 
 
 @pytest.mark.parametrize("script", ["hilp", "ncp"])
@@ -256,6 +256,20 @@ def test_sample_eval_and_inspect_open_the_run_and_the_model_itself(script, llama
         nf.main(cls, ["sample", source, "--prompt", "def f", "--tokens", "5"])
         assert capsys.readouterr().out.startswith("def f")
     assert losses[0] == pytest.approx(losses[1], abs=0.5) and RunFolder(run).describe()["flags"]["size"] == "pretrained"
+
+
+def test_fsp_trains_its_teacher_with_the_models_tokenizer(llama, text, tmp_path):
+    model = nf.train(OBJECTIVES["fsp"], init_from=llama, summary="revlm", data=text, out=tmp_path, **SHORT)
+    assert nf.progress(tmp_path / "teacher")["step"] == 3 and model.teacher.cfg.vocab_size == 320
+
+
+@pytest.mark.parametrize("kind", ["bytes", "llama2"])
+def test_pairs_are_learned_to_an_exact_match_with_the_models_tokenizer(kind, tmp_path):
+    folder, pairs = saved(tmp_path / "model", tokenizer=kind), tmp_path / "pairs.jsonl"
+    pairs.write_text("".join(json.dumps({"q": f"<|user|>f{i}", "a": "return x"}) + "\n" for i in range(99)))
+    flags = dict(data=pairs, prompt_field="q", answer_field="a", steps=80, lr=1e-2, batch_size=8, out=tmp_path / "run")
+    nf.train(NTP, init_from=folder, **flags)
+    assert RunFolder(tmp_path / "run").lines()[-1]["accuracy"] == 1
 
 
 def test_ncp_refuses_the_residuals_that_cannot_start_as_the_identity(llama):

@@ -30,7 +30,7 @@ def to_score(cfg: Config, run: str, data: str | None, split: str | None, encodin
             notice(f"{cfg.data} has changed since this run trained on it")
         return corpus
     if cfg.prompt_field and not (split != "all" and data and _as_trained_on(run, data, encoding)):
-        return _pairs_to_score(cfg, run, data or cfg.data, split, encoding)
+        return _pairs_to_score(cfg, run, data or cfg.data, split, encoding or (None if data else cfg.encoding))
     if not data:
         data, encoding = cfg.data, encoding or cfg.encoding
     if split != "all" and (corpus_there := _as_trained_on(run, data, encoding)):

@@ -145,7 +145,7 @@ def print_answers(model: Objective, head: str = "ntp") -> None:
     batch = corpus.padded(examples, max(model.cfg.seq_len, corpus.longest))
     with evaluating(model):
         ids = next(predictions(model, model.language_model(head), corpus, batch.to(model.device)))
-    written = answers(corpus, batch, ids)
+    written = answers(corpus, examples, batch, ids)
     for (prompt, _), text, score in zip(examples, written, scores(corpus, examples, written)):
         verdict = {0: "wrong", 1: "right"}.get(score, f"{score:.2f}")  # type: ignore[call-overload]
         print(f"{_shown(corpus.shown((prompt, text)))}  {verdict}")

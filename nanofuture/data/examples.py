@@ -112,8 +112,8 @@ class TaskCorpus(Corpus):
 
     def encoded(self, example: Example) -> tuple[list[int], list[int], list[int]]:
         """A sequence's tokens, their targets, and the answer's ids. Unless the task is aligned, the first two agree."""
-        prompt, answer = (self.tokenizer.encode(text).tolist() for text in example)
-        prompt, end = self.tokenizer.start + prompt, [self.tokenizer.eot]
+        prompt, answer = self.tokenizer.encode_prompt(example[0]), self.tokenizer.encode(example[1]).tolist()
+        end = [self.tokenizer.eot]
         if not prompt:
             raise UserError(f'the answer {example[1]!r:.40} has an empty prompt; give it one, such as "="')
         if not self.task.aligned:

@@ -7,6 +7,7 @@ import hashlib
 import inspect
 import re
 import runpy
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,7 +28,9 @@ def is_task_file(data: str) -> bool:
     """Without running it. Any other Python file is text to train on."""
     if not data.endswith(".py") or not Path(data).is_file():
         return False
-    return bool(re.search(rb"(?m)^class \w+\(\s*((nf|nanofuture)\.)?Task\s*\)", Path(data).read_bytes()))
+    source = Path(data).read_bytes()
+    ours = re.search(rb"(?m)^(\xef\xbb\xbf)?(import|from) .*\bnanofuture\b", source)  # other libraries have a Task too
+    return bool(ours and re.search(rb"(?m)^class \w+\([^)]*\bTask\b", source))
 
 
 def names_a_task(data: str) -> bool:
@@ -57,10 +60,13 @@ def find_task(data: str) -> Task | None:
 
 def _task_in(path: Path) -> Task:
     """The file's one instance of a Task, or else one of its last class."""
+    sys.path.insert(0, folder := str(path.resolve().parent))  # for the modules beside it
     try:
         names = runpy.run_path(str(path), run_name="task").values()
     except SyntaxError as error:
         raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}") from error
+    finally:
+        sys.path.remove(folder)
     instances = [x for x in names if isinstance(x, Task)]
     classes = [x for x in names if isinstance(x, type) and issubclass(x, Task) and x.__module__ == "task"]
     Config.require(len(instances) < 2 and classes, f"{path} must define one task: a subclass of nf.Task")

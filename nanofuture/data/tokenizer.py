@@ -77,6 +77,11 @@ class Tokenizer:
             return np.concatenate([self.encode(piece) for piece in pieces([text])])
         return self.encoding.encode_to_numpy(text, disallowed_special=())
 
+    def encode_prompt(self, text: str) -> list[int]:
+        """As transformers does it with a model's tokenizer: with its start token, and reading its special ones."""
+        ids = self.model.encode(text, prompt=True) if self.model else self.encode(text)
+        return self.start + ids.tolist()
+
     def _longest_first(self, text: str) -> Iterator[int]:
         start = 0
         while start < len(text):

@@ -23,7 +23,8 @@ def accuracies(model: Objective, lm: LanguageModel, corpus: TaskCorpus, tokens: 
         totals = torch.zeros(2, 2, dtype=torch.float64)  # the sum of scores, and their number
         for batch, examples in corpus.testing(model.cfg, split, tokens, rank(), ranks()):
             for total, ids in zip(totals, predictions(model, lm, corpus, batch.to(model.device))):
-                total += torch.tensor([sum(scores(corpus, examples, answers(corpus, batch, ids))), len(batch)])
+                found = scores(corpus, examples, answers(corpus, examples, batch, ids))
+                total += torch.tensor([sum(found), len(found)])
         for name, (total, count) in zip(("accuracy", "dynamics_accuracy"), summed(totals).tolist()):
             if count:
                 figures[name if split == "test" else f"{name}_{split}"] = total / count
@@ -76,16 +77,19 @@ def _written(lm: LanguageModel, batch: Batch, temperature: float, eot: int) -> T
     return rows
 
 
-def answers(corpus: TaskCorpus, batch: Batch, ids: Tensor) -> list[str]:
+def answers(corpus: TaskCorpus, examples: list[Example], batch: Batch, ids: Tensor) -> list[str]:
     """The text of each sequence's answer in `ids`. An id with no text is spelled so that it cannot be right."""
     tokenizer, texts = corpus.tokenizer, []
-    for row, scored in zip(ids.tolist(), batch.scored.tolist()):
+    for row, scored, (_, answer) in zip(ids.tolist(), batch.scored.tolist(), examples):
         written = row[scored.index(True) :]
         if corpus.task.aligned:
             written = written[: sum(scored)]
         elif tokenizer.eot in written:
             written = written[: written.index(tokenizer.eot)]
-        texts.append(b"".join(tokenizer.vocabulary.get(i, b"\xff") for i in written).decode(errors="replace"))
+        text = b"".join(tokenizer.vocabulary.get(i, b"\xff") for i in written).decode(errors="replace")
+        if tokenizer.model and tokenizer.decode(tokenizer.encode(answer)) == " " + answer:  # Llama 2's adds that
+            text = text.removeprefix(" ")
+        texts.append(text)
     return texts
 
 

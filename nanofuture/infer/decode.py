@@ -243,8 +243,7 @@ def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
         prompt.encode()
     except UnicodeError as error:
         raise UserError("the prompt is not valid UTF-8") from error
-    ids = tokenizer.model.encode(prompt, prompt=True) if tokenizer.model else tokenizer.encode(prompt)
-    return tokenizer.start + ids.tolist() or [tokenizer.eot]
+    return tokenizer.encode_prompt(prompt) or [tokenizer.eot]
 
 
 def as_ids(model: Objective, prompt: str | Sequence[int]) -> list[int]:

@@ -20,6 +20,7 @@ from nanofuture.fast.compiling import autocast_once, uncompiled, without_cudnn_a
 from nanofuture.fast.packed import Packed
 from nanofuture.infer.answers import accuracies
 from nanofuture.infer.decode import Sampler, generate
+from nanofuture.infer.shortlist import narrowed, shortlist_of
 from nanofuture.model import States
 from nanofuture.objective import Objective
 
@@ -86,11 +87,19 @@ def max_attention_logit(model: Objective, corpus: Corpus) -> float:
     return max(found, default=0.0)
 
 
+def _likeliest_draft(model: Objective, h: torch.Tensor) -> torch.Tensor:
+    """As in decoding, it is taken from the shortlist, if there is one."""
+    ids, unscored = shortlist_of(model), h.new_zeros(h.shape[:2], dtype=torch.long)
+    if ids is None:
+        return model.lm.head.score(h, unscored)[1]
+    return ids[narrowed(model.lm.head, ids).score(h, unscored)[1]]
+
+
 def _own_guesses(model: Objective, states: States, batch: Batch) -> Iterator[torch.Tensor]:
     """Each draft's likeliest token, (B, T), when it reads the true next token and after that its own guesses."""
     tokens = [batch.ahead(1)]
     for h in model.draft(states, lambda k: tokens[k - 1]):
-        tokens.append(model.lm.head.score(h, tokens[0])[1])
+        tokens.append(_likeliest_draft(model, h))
         yield tokens[-1]
 
 
@@ -105,6 +114,7 @@ def draft_on_real_text(model: Objective, corpus: Corpus, tokens: int = 0) -> dic
             drafts = zip(range(1, HORIZON + 1), model.draft(states, batch.ahead), _own_guesses(model, states, batch))
             for k, h, own_best in drafts:
                 nats, best = model.lm.head.score(h, batch.ahead(k + 1))
+                best = best if shortlist_of(model) is None else _likeliest_draft(model, h)
                 valid, later = batch.valid(k + 1), true_best.roll(-k, 1)
                 columns = (valid, best == later, own_best == later, nats, nats - true_nats.roll(-k, 1))
                 totals[k - 1] += torch.stack([column[valid].cpu().double().sum() for column in columns])

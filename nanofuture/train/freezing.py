@@ -7,6 +7,7 @@ reused in later epochs, and the losses are taken over the commonest tokens, the 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from nanofuture.base.errors import notice
+from nanofuture.base.ranks import rank, ranks
+from nanofuture.batch import Batch
 from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
 from nanofuture.data.examples import TaskCorpus
@@ -87,11 +90,13 @@ def prepare(model: Objective, corpus: Corpus) -> None:
             module.std.copy_(h.std(0).clamp(min=1e-3))
 
 
-def batch_number(model: Objective, corpus: Corpus, step: int) -> int:
-    """Every epoch has the batches of the first, if their states can be reused."""
+def batch_of(model: Objective, corpus: Corpus, step: int) -> Batch:
+    """This rank's. Every epoch has the tokens of the first, if their states can be reused, but noise of its own."""
     cfg = model.cfg
     number = cfg.first_batch + step
-    return _in_first_epoch(cfg, corpus, number) if cfg.freeze and is_frozen(model) else number
+    reused = _in_first_epoch(cfg, corpus, number) if cfg.freeze and is_frozen(model) else number
+    batch = corpus.batch(cfg, reused, rank(), ranks())
+    return batch if reused == number else replace(batch, seeds=[(*seed, number) for seed in batch.seeds])
 
 
 def _in_first_epoch(cfg: Config, corpus: Corpus, number: int) -> int:

@@ -42,7 +42,7 @@ class StoredRun(Run):
         self.best = self._best_so_far()
 
     def _batch(self, step: int) -> Batch:
-        return self.corpus.batch(self.cfg, freezing.batch_number(self.objective, self.corpus, step), rank(), ranks())
+        return freezing.batch_of(self.objective, self.corpus, step)
 
     def _best_so_far(self) -> list[float]:
         """The rank of best.pt. One that was scored on another sample cannot be compared, so it is kept by its step."""

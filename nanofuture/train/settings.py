@@ -115,19 +115,25 @@ def _inherited(cls: type[Objective], typed: dict[str, Any]) -> dict[str, Any]:
         asked = {name: value for name, value in asked.items() if name not in (*WHERE_FROM, "data_rules", "seed")}
     elif "data" not in typed:
         notice(f"the data is that of {typed['init_from']}, {asked['data']}; for other or moved data, add --data")
-    elif Path(typed["data"]).resolve() != Path(theirs["data"].removeprefix(UNCONFIRMED)).resolve():
+    elif not _same_place(typed["data"], theirs["data"]):
         if asked["val_data"] and "val_data" not in typed:
             notice(f"with other --data, --init-from does not bring its --val-data, {asked['val_data']}")
         asked = {name: value for name, value in asked.items() if name not in (*WHERE_FROM, "data_rules", "seed")}
     before, now = theirs["data"], (asked | typed).get("data", config.data)
     pairs = theirs_too["prompt_field"] or typed.get("prompt_field")
-    if before != now and (pairs or names_a_task(before) or names_a_task(now)):  # a task's lengths suit it alone
+    if not _same_place(before, now) and (
+        pairs or names_a_task(before) or names_a_task(now)
+    ):  # a task's lengths suit it alone
         names = [
             name for name in SHAPE if name != "seq_len" and (name != "max_context" or theirs["size"] == "pretrained")
         ]
     if theirs["size"] == "pretrained" and theirs_too["freeze"] != (asked | typed).get("freeze", False):
         names = [name for name in names if name not in config.pretrained_defaults(theirs_too["freeze"])]
     return asked | {name: value for name, value in theirs.items() if name in names or name in CLASSIC}
+
+
+def _same_place(data: str, other: str) -> bool:
+    return Path(data.removeprefix(UNCONFIRMED)).resolve() == Path(other.removeprefix(UNCONFIRMED)).resolve()
 
 
 def _is_handed_on(config: type[Config], theirs: dict[str, Any], name: str) -> bool:

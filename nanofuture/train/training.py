@@ -16,6 +16,7 @@ from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
 from nanofuture.data.finding import named
 from nanofuture.data.task import Task
+from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.objective import Objective
 from nanofuture.train import freezing, memory, resuming
 from nanofuture.train.device import place, process_group
@@ -130,9 +131,11 @@ def train_first(cls: type[M], cfg: Config, name: str, reuse: str | None = None, 
     model, cost, whose = load(cls, folder, cfg.allow_changed_code), progress(folder), f"the {name} in {folder}"
     finished = cost["step"] == model.cfg.steps or stage.names_a_checkpoint
     cfg.require(finished, f"{whose} is unfinished; resume the run above it")
-    for flag in ("layers", "width", "ffn", "heads", "kv_heads", "qk_norm", "vocab_size", "tokenizer"):
+    for flag in ("layers", "width", "ffn", "heads", "kv_heads", "qk_norm", "vocab_size"):
         ours, theirs = getattr(cfg, flag), getattr(model.cfg, flag)
         cfg.require(ours == theirs, f"{whose} has {spelled(flag)} {theirs}, but this run has {ours}")
+    same_ids = Tokenizer(str(cfg.tokenizer)).shares_ids_with(model.cfg.tokenizer)
+    cfg.require(same_ids, f"{whose} has --tokenizer {model.cfg.tokenizer}, but this run has {cfg.tokenizer}")
     if reuse and not other_data and stage.describe()["data"] != RunFolder(str(cfg.out)).describe()["data"]:
         raise UserError(
             f"{whose} was trained on other data, or another split of it ({model.cfg.data}); "

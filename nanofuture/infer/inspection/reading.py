@@ -82,11 +82,11 @@ def _encoded(model: Objective, tokenizer: Tokenizer, text: str) -> list[int]:
         text.encode()
     except UnicodeError as error:
         raise UserError("--text is not valid UTF-8") from error
-    ids, most = tokenizer.encode(text), min(model.cfg.seq_len, MOST_TOKENS)
+    ids, most = tokenizer.encode_prompt(text), min(model.cfg.seq_len, MOST_TOKENS)
     if len(ids) > most:
         why = "the model's context" if most == model.cfg.seq_len else "inspect's limit"
         notice(f"the text has {len(ids):,} tokens; only the first {most:,} are shown, which is {why}")
-    return ids[:most].tolist()
+    return ids[:most]
 
 
 def _held_out(model: Objective, corpus: Callable[[], Corpus]) -> list[int]:
