@@ -29,7 +29,10 @@ class _Work(TorchFunctionMode):
     calls = done = 0.0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
+        if function is F.linear and len(args) > 1:  # only its shape matters here, and a large one takes long
+            result = args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
+        else:
+            result = function(*args, **kwargs or {})
         if isinstance(result, torch.Tensor) and result.dim():  # scalars are constants, which a first call may cache
             self.calls += 1
             self.done += 1 + (args[1].numel() / WEIGHTS_A_CALL if function is F.linear else 0)
