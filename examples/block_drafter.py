@@ -56,9 +56,9 @@ class Config(nf.Config):
 
     @classmethod
     def init_defaults(cls, script: str, flags: dict[str, Any]) -> dict[str, Any]:
-        """What --init-from brings besides the shape, the weights and the data: the target's script, frozen."""
+        """What --init-from brings besides the shape, the weights and the data: the target's script."""
         target = flags.get("target_script", script)  # a drafter's run hands on its own target
-        return {"target_script": target, "freeze": True}
+        return {"target_script": target, "freeze": flags["size"] == "pretrained"}  # --freeze reuses its states
 
     @classmethod
     def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:

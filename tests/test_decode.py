@@ -325,8 +325,10 @@ def test_only_our_own_codes_reach_a_terminal(terminal, run, capsys, monkeypatch)
     found = printed("\x1bc\x9b\r".encode(), lambda: nf.main(HiLP, words))
     prompt, *pieces = ["\\x07\t\n", r"\x1b", "c", r"\x9b", r"\r"] if terminal else ["\x07\t\n", *"\x1bc\x9b\r"]
     assert found == prompt + "".join(f"\033[32m{piece}\033[0m" for piece in pieces) + "\n"
-    found = printed([0x1B], lambda: print_answers(build(NTP, data="star-2-3", vocab_size=257)))
-    assert found.count(r"\x1b" if terminal else "\x1b") == 8 * 3
+    model = build(NTP, data="star-2-3", vocab_size=257, seq_len=15)
+    model.lm.head.register_forward_hook(lambda _, __, z: z + 99 * (torch.arange(257) == 0x1B))
+    found = printed([], lambda: print_answers(model))
+    assert found.count(r"\x1b" if terminal else "\x1b") == 8 * 4  # it writes until the context is full
 
 
 def test_a_tasks_answers_come_from_the_head_that_was_asked_for(tmp_path, capsys):
@@ -336,7 +338,7 @@ def test_a_tasks_answers_come_from_the_head_that_was_asked_for(tmp_path, capsys)
         nf.main(HiLP, ["sample", str(tmp_path), "--head", head])
         answers.append(line := capsys.readouterr().out.partition("  ")[0])
         lm = nf.load(HiLP, tmp_path).language_model(head)
-        assert line[12:] == nf.Tokenizer("bytes").decode(uncached_greedy(lm, list(line[:12].encode()), 3))
+        assert line[12:] == nf.Tokenizer("bytes").decode(uncached_greedy(lm, list(line[:12].encode()), 5))
     assert answers[0] != answers[1]
 
 

@@ -187,7 +187,7 @@ def test_a_drafter_says_whose_data_and_loss_it_reports_and_keeps_its_targets_scr
 
 def test_a_users_own_model_is_found_by_name_kept_and_never_run_from_a_stored_path(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("mine.py").write_text((ROOT / "ncp.py").read_text().replace("LN(y) + self.a", "LN(y) - self.a"))
+    Path("mine.py").write_text((ROOT / "ncp.py").read_text().replace("r + self.a", "r - self.a"))
     options = dict(cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
     run(sys.executable, "mine.py", *argv(**SHAPE, data=text, steps=2, out="target"), **options)
     model = drafter_for("target", "drafter")

@@ -160,7 +160,7 @@ def test_path_star_is_drawn_and_scored_node_by_node():
     assert found.panels[0].cells[12].nodes == pytest.approx({node: p[ord(node)].item() for node in "abcef"}, rel=1e-3)
     assert re.search(r"after a:\n  a +\d+% ─┬─ c +\d+%✓── b +\d+%  goal\n +└─ e +\d+% ── f", str(found))
 
-    rows = torch.from_numpy(corpus_of(model.cfg).test[:1024]).long()
+    rows = torch.tensor([[*"".join(pair).encode()] for pair in corpus_of(model.cfg).tests["test"][:1024]])
     nats = F.cross_entropy(model.lm(rows[:, :-1])[:, -3:].mT, rows[:, -3:], reduction="none")
     assert found.graph.probability == pytest.approx((-nats).exp().mean(0).tolist(), rel=1e-3)
     model.lm.head.weight.zero_()  # now it always says "a"

@@ -94,7 +94,7 @@ def decode_bare(model):
 
 def heal_a_word(model):
     codec = SimpleNamespace(vocabulary={0: b"a", 1: b"ab"}, alphabetical=[(b"a", 0), (b"ab", 1)])
-    prompts.heal(model, codec, [0, 0], nf.Sampler())
+    prompts.heal(model, codec, [[0, 0]], [nf.Sampler()])
 
 
 @pytest.mark.parametrize(

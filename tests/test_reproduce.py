@@ -190,3 +190,10 @@ def test_publish_replaces_an_experiment_and_its_verdicts(tmp_path):
     assert "| -0.980 [-1.036, -0.924] | holds |" in page.read_text(encoding="utf-8")
     assert [row["bits per byte"] for row in publishing.read(page)["combine"]] == [row["bits per byte"] for row in rows]
     assert str(tmp_path) not in publishing.data_file(page).read_text()
+
+
+@pytest.mark.parametrize(("mtp", "verdict"), [(0.49, "holds"), (0.1, "none: the baseline is below chance")])
+def test_a_baseline_below_chance_gives_no_verdict(mtp, verdict):
+    rows = {"MTP": [mtp] * 3, "NextLat": [0.98, 0.99, 1.0]}
+    results = [{"setting": "G(2,6)", "row": row, "accuracy": values, "chance": 0.5} for row, values in rows.items()]
+    assert [row["verdict"] for row in verdicts(reproduce.EXPERIMENTS["star-long"], results)] == [verdict]

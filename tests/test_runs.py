@@ -294,7 +294,8 @@ def test_init_from(text, tmp_path):
     )
     same(model.lm.state_dict(), source.lm.state_dict(), 0)
     assert "another shape" in refusal(NTP, "--init-from", tmp_path / "a", "--layers", 3, "--out", tmp_path / "c")
-    assert "another kind of model" in refusal(NCP, "--init-from", tmp_path / "a", "--out", tmp_path / "c")
+    words = ["--init-from", train(NCP, text, tmp_path / "d", residuals="irc").cfg.out, "--out", tmp_path / "c"]
+    assert "another kind of model" in refusal(NCP, *words, "--residuals", "full")
     assert not (tmp_path / "c").exists()
 
 

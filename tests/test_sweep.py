@@ -132,7 +132,8 @@ def test_a_task_is_judged_by_accuracy_and_counts_the_seeds_that_solve_it(sweep):
     flags = argv(data="star-2-2", seq_len=10, steps=150, batch_size=16, lr=2e-2, eval_every=0, seeds=2)
     found = sweep("ntp --lr 0", "ntp", *flags)
     idle, ntp = found["rows"]
-    assert (found["metric"], idle["solved"], ntp["solved"], ntp["verdict"]) == ("accuracy", 0, 1, "better")
+    assert (found["metric"], idle["solved"], ntp["solved"], ntp["difference"]) == ("accuracy", 0, 1, 1)
+    assert ntp["verdict"] == "none: the baseline is below chance"  # untrained, it cannot even name a node
     assert ntp["solved_interval"] == pytest.approx([0.3424, 1], abs=1e-4)
 
 

@@ -128,7 +128,8 @@ def _inherited(cls: type[Objective], typed: dict[str, Any]) -> dict[str, Any]:
             name for name in SHAPE if name != "seq_len" and (name != "max_context" or theirs["size"] == "pretrained")
         ]
     if theirs["size"] == "pretrained" and theirs_too["freeze"] != (asked | typed).get("freeze", False):
-        names = [name for name in names if name not in config.pretrained_defaults(theirs_too["freeze"])]
+        frozen, tuned = config.pretrained_defaults(True), config.pretrained_defaults(False)
+        names = [name for name in names if frozen.get(name) == tuned.get(name)]  # the others suit one way alone
     return asked | {name: value for name, value in theirs.items() if name in names or name in CLASSIC}
 
 
