@@ -63,6 +63,10 @@ class Config(nf.Config):
     def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
         return tuned_for(task, size)  # see the end of this file
 
+    @classmethod
+    def pretrained_defaults(cls, frozen: bool) -> dict[str, Any]:
+        return {} if frozen else {"summary_weight": 0.02}  # at 1, an untrained head undoes some of the pretraining
+
 
 def bag_of_words(batch: nf.Batch, tau: int) -> tuple[Tensor, Tensor]:
     """Each position's bag as a list, x_{t+2} ... x_{t+tau}, and which of its entries count. Both are (B, T, tau-1).

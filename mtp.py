@@ -53,6 +53,10 @@ class Config(nf.Config):
     def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
         return tuned_for(task, size)  # see the end of this file
 
+    @classmethod
+    def pretrained_defaults(cls, frozen: bool) -> dict[str, Any]:
+        return {} if frozen else {"mtp_weight": 0.02}  # at full weight, untrained heads undo some of the pretraining
+
 
 class DeepSeekModule(nn.Module):
     """A head that is told the tokens in between: it reads the state of the head before it, and that head's target."""
