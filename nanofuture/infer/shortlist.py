@@ -21,4 +21,6 @@ def narrowed(head: Unembedding, ids: Tensor) -> Unembedding:
     cut = {id(p): nn.Parameter(p[ids], requires_grad=False) for p in head.parameters() if p.shape[:1] == (V,)}
     short = copy.deepcopy(head, cut)  # which takes what is in `cut` for the copies of those parameters
     short.chunker.vocab_size = len(ids)
+    if short.chunker.rows:  # as many logits at once as before
+        short.chunker.rows *= V // len(ids)
     return short

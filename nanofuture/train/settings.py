@@ -32,8 +32,8 @@ LOGISTICS = (
 )  # fmt: skip
 WHERE_FROM = ("data", "val_data", "encoding", "prompt_field", "answer_field")
 SMOKE_TEST = {"steps": 50, "batch_size": 16, "eval_tokens": 2**17}
-# --freeze, on a pretrained model.
-FROZEN = dict(lr=1e-3, added_lr=None, warmup=0.03, weight_decay=0.1, batch_size=8, steps=1200)
+# --freeze, on a pretrained model. With larger chunks, validation's logits would set the peak of memory.
+FROZEN = dict(lr=1e-3, added_lr=None, warmup=0.03, weight_decay=0.1, batch_size=8, steps=1200, logit_chunk=128)
 CLASSIC_SCHEDULES: dict[str, dict[str, Any]] = {
     "tiny": dict(steps=700, lr=5e-3, eval_every=350),
     "small": dict(lr=2e-3),
