@@ -60,7 +60,7 @@ class Pacer:
     """Drafts the length that promises the most tokens for its cost, but only while drafting has paid for itself."""
 
     def __init__(self, costs: list[float]) -> None:
-        self.costs, self.credit = costs, 1.0  # the passes saved so far
+        self.costs, self.credit = costs, 2.0  # the passes saved so far; the first few drafts may be unlucky
         self.accepted, self.checked = 3.0, 4.0  # tokens; these are a guess, which the first few drafts outweigh
 
     def length(self) -> int:
