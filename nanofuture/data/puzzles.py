@@ -1,4 +1,4 @@
-"""The built-in tasks, on which next-token prediction does badly. A token is one character."""
+"""The built-in tasks, on which next-token prediction does badly. A token is mostly one character."""
 
 import itertools
 import re
@@ -54,14 +54,18 @@ class Star(Task):
         edges = np.stack([arms[..., :-1], arms[..., 1:]], axis=-1).reshape(n, -1, 2)
         edges = np.take_along_axis(edges, rng.rand(n, self.nodes - 1).argsort()[..., None], axis=1)
         path = arms[:, 0]
-        return [(f"{graph}/{arm[0]}{arm[-1]}=", arm) for graph, arm in zip(_spelled(edges), _spelled(path))]
+        return [(self.question(graph, arm), arm) for graph, arm in zip(_spelled(edges), _spelled(path))]
+
+    def question(self, edges: str, path: str) -> str:
+        return f"{edges}/{path[0]}{path[-1]}="
 
     def score(self, prompt: str, written: str, answer: str) -> bool:
         return written.startswith(answer)
 
-    def read(self, text: str) -> tuple[list[str], str]:
-        """A typed question's arms, in alphabetical order, and its path. The path may be typed too."""
-        question, typed = text.strip()[: self.prompt], text.strip()[self.prompt :]
+    def read(self, text: str) -> tuple[str, list[str], str]:
+        """A typed question as the model reads it, its arms in alphabetical order, and its path, which may follow it."""
+        text, length = "".join(text.split()), 2 * (self.nodes - 1) + 4
+        question, typed = text[:length], text[length:]
         edges, ends = question[:-4], question[-3:-1]
         onward = dict(zip(edges[::2], edges[1::2]))
         arms = sorted(u + v for u, v in zip(edges[::2], edges[1::2]) if u == ends[0])
@@ -69,7 +73,7 @@ class Star(Task):
             arms = [arm + onward.get(arm[-1], "") for arm in arms]
         nodes, labels = set("".join(arms)), LABELS[: self.labels].tobytes().decode()
         paths = [arm for arm in arms if arm[-1] == ends[1]]
-        spelled = len(question) == self.prompt and question[-4::3] == "/="
+        spelled = len(question) == length and question[-4::3] == "/="
         if not (spelled and len(arms) == self.arms and len(nodes) == self.nodes and nodes <= set(labels) and paths):
             example = self.examples(RandomState(0), 1, "test")[0][0]
             raise UserError(
@@ -78,7 +82,25 @@ class Star(Task):
             )
         if not paths[0].startswith(typed):
             raise UserError(f"the path of that graph is {paths[0]}, not {typed}; it can be left out")
-        return arms, paths[0]
+        return self.question(edges, paths[0]), arms, paths[0]
+
+
+class StarOfEdges(Star):
+    """Path-star with one token for each edge, after Frydenlund et al. This is not the format of our objectives' papers.
+
+    With a token for each node, a model must first learn to join an edge's two ends. Here that is done for it.
+    """
+
+    tiny = Star.tiny | dict(steps=3000, eval_every=250, eval_tokens=10_000)
+
+    def __init__(self, arms: int, length: int, labels: int | None = None) -> None:
+        super().__init__(arms, length, labels)
+        self.name += "-edges"
+        names = LABELS[: self.labels].tobytes().decode()
+        self.vocabulary = [*names, "/", "=", *(f"{u}{v} " for u, v in itertools.permutations(names, 2))]
+
+    def question(self, edges: str, path: str) -> str:
+        return super().question("".join(f"{u}{v} " for u, v in zip(edges[::2], edges[1::2])), path)
 
 
 class Siblings(Task):
@@ -149,8 +171,8 @@ def _spelled(characters: np.ndarray) -> list[str]:
 
 
 def built_in(data: str) -> Task | None:
-    if match := re.fullmatch(r"star-(\d+)-(\d+)(?:-(\d+))?", data):
-        return Star(*(int(number) for number in match.groups() if number))
+    if match := re.fullmatch(r"star-(\d+)-(\d+)(?:-(\d+))?(-edges)?", data):
+        return (StarOfEdges if match[4] else Star)(*(int(number) for number in match.groups()[:3] if number))
     if match := re.fullmatch(r"siblings-(\d+)", data):
         return Siblings(int(match[1]))
     if match := re.fullmatch(r"a5-(\d+)", data):

@@ -52,12 +52,8 @@ def read(model: Objective, open_data: Callable[[], Corpus], text: str | None, he
         if isinstance(task, TaskCorpus):
             example = task.tests["test"][0] if text is None else None
             if isinstance(task.task, Star):
-                question = (example[0] if example else str(text)).strip()
-                arms, path = task.task.read(question)
-                example, graph = (
-                    (question[: task.task.prompt], path),
-                    Graph(arms, path, *_node_by_node(model, lm, task)),
-                )
+                question, arms, path = task.task.read(example[0] if example else str(text))
+                example, graph = (question, path), Graph(arms, path, *_node_by_node(model, lm, task))
         if isinstance(task, TaskCorpus) and example:
             batch = task.padded([example], len(task.encoded(example)[0]) - 1).to(model.device)
             ids, prompt = batch.inputs[0].tolist(), int(batch.scored[0].long().argmax())

@@ -171,7 +171,7 @@ class View:
         best = p.topk(min(n, len(p))).indices.tolist()
         cell.true = [self._spell([token]) for token in true]
         cell.items = [Item(self._spell([token]), p[token].item(), token in true) for token in best]
-        cell.nodes = {node: p[ord(node)].item() for node in self._nodes}
+        cell.nodes = {node: p[int(self._tokenizer.encode(node)[0])].item() for node in self._nodes}
 
     def _passage(self, batch: Batch, row: int, start: int) -> str:
         span = slice(start, start + PASSAGE)
