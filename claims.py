@@ -1,10 +1,16 @@
 """The papers' claims, and the experiments that test them at laptop size. `python reproduce.py NAME` runs one."""
 
+import functools
 import math
+import runpy
+import threading
+from pathlib import Path
 from typing import Literal
 
+import nanofuture as nf
 from nanofuture.lab.experiment import Claim, Column, Experiment
 from nanofuture.lab.trial import Trial
+from nanofuture.train.scripts import objective_in
 
 SIX = {"NTP": "ntp", "MTP": "mtp", "NextLat": "nextlat", "HiLP": "hilp", "FSP-BoW": "fsp", "NCP": "ncp"}
 ON_STAR = {"NTP": "ntp", "MTP": "mtp", "MTP, linear": "mtp --variant linear --head-lr 3e-3"} | SIX
@@ -14,6 +20,8 @@ NARROW = "--width 64 --ffn 192 --steps 500 --eval-every 0"
 DEEP = "--layers 12 --width 48 --ffn 48 --heads 3 --kv-heads 3 --steps 4000 --eval-every 250 --eval-tokens 10000"
 RATES = ["lr=1.3e-2,2.5e-2,5e-2"]  # every row on text is tuned over these
 STAR_PAPERS = "--layers 12 --width 384 --ffn 1024 --heads 6 --kv-heads 6 --batch-size 512 --steps 20000"
+TOPICS = runpy.run_path(str(Path(__file__).parent / "examples/topics.py"))
+ONE_AT_A_TIME = threading.Lock()  # runs are scored as they finish, each in its own thread
 
 
 def score(key: str, form: str, data: str | None = None) -> Column:
@@ -22,6 +30,16 @@ def score(key: str, form: str, data: str | None = None) -> Column:
 
 def probed(k: int) -> Column:
     return ".3f", lambda run, _: run.probed().get("loss", [math.nan] * k)[k - 1]
+
+
+@functools.cache
+def measured(script: Path, folder: Path) -> dict[str, float]:
+    with ONE_AT_A_TIME:
+        return TOPICS["measure"](nf.load(objective_in(script), folder))
+
+
+def on_topics(key: str, form: str) -> Column:
+    return form, lambda run, _: math.nan if run.diverged() else measured(run.script, run.run.folder).get(key, math.nan)
 
 
 def coherent_at(run: Trial) -> float:
@@ -87,6 +105,7 @@ def sooner(row: str, K: int, published: str) -> Claim:
 
 
 NCP = "+ NCP loss = NCP"
+OURS, TOPIC, ROLLOUT = "none: our own question", "topic probe", "8-step rollout, nats"
 
 # fmt: off
 CLAIMS = {
@@ -139,6 +158,14 @@ CLAIMS = {
               "nats, 4 ahead", "NextLat", "<", "NTP"),
         Claim("They tell more than MTP's about the token 8 ahead", "the same",
               "nats, 8 ahead", "NextLat", "<", "MTP"),
+    ],
+    "topics": [
+        Claim("NextLat's states hold the topic better than NTP's", OURS, TOPIC, "NextLat", ">", "NTP"),
+        Claim("HiLP's states hold it better than NextLat's", OURS, TOPIC, "HiLP", ">", "NextLat"),
+        Claim("NCP's states hold it better than NTP's", OURS, TOPIC, "NCP", ">", "NTP"),
+        Claim("HiLP's long rollouts keep it better than NextLat's", OURS, ROLLOUT, "HiLP", "<", "NextLat"),
+        Claim("NCP's codes say more about it than the word does", OURS, "codes − word, bits", "NCP", ">", 0.0),
+        Claim("NCP's concept loss aligns its codes with it", OURS, "codes, bits", "NCP", ">", "NCP, α = 0"),
     ],
     "combine": [
         Claim("HiLP's glu_cross has a lower loss than concat", "3.942 to 4.113", BPB, "glu_cross", "<", "concat"),
@@ -316,6 +343,23 @@ EXPERIMENTS = {
         plot=("tokens ahead", "the probe's accuracy", lambda run: [*enumerate(run.probed()["accuracy"], 1)]),
         flags=f"{NARROW} --lr 2.5e-2",  # the learning rate that `text` chooses for all six
         claims=CLAIMS["probe"],
+    ),
+    "topics": Experiment(
+        "On text with a slow hidden topic, HiLP's upper level and NCP's concepts keep track of it",
+        "8 min",
+        rows={"NTP": "ntp", "NextLat": "nextlat", "HiLP": "hilp", "NCP": "ncp", "NCP, α = 0": "ncp --alpha 0"},
+        settings={"topics": "--data {topics}"},
+        columns={
+            BPB: (".4f", BITS[BPB][1]),
+            TOPIC: on_topics("probe", ".1%"),
+            ROLLOUT: on_topics("rollout", ".3f"),
+            "codes, bits": on_topics("code_bits", ".2f"),
+            "codes − word, bits": on_topics("beyond_word", ".2f"),
+        },
+        plot=[TOPIC, ROLLOUT, "codes, bits"],
+        flags="--layers 2 --width 64 --ffn 192 --seq-len 64 --batch-size 16 --steps 300 --eval-every 0",
+        grid=["lr=6e-3,1.3e-2,2.5e-2"],
+        claims=CLAIMS["topics"],
     ),
     "combine": Experiment(
         "glu_cross beats concat in loss and in step time",

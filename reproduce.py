@@ -39,7 +39,7 @@ from nanofuture.train.scripts import Script, flag_parser, shipped
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE))  # claims.py, in an installed copy too
-from claims import EXPERIMENTS, SIX  # noqa: E402
+from claims import EXPERIMENTS, SIX, TOPICS  # noqa: E402
 
 METHODS = list(SIX.values())  # in the order of their colours
 SWEEP = """Any scripts, tuned alike, and judged against the first on fresh seeds. See docs/sweep.md.
@@ -88,7 +88,7 @@ def schedule_of(experiment: Experiment, args: argparse.Namespace, typed: list[st
 
 
 def corpora(experiment: Experiment, args: argparse.Namespace) -> dict[str, str]:
-    """What {code}, {prose}, {little} and {rest} stand for, where the experiment uses them."""
+    """What {code}, {prose}, {little}, {rest} and {topics} stand for, where the experiment uses them."""
     used, names = str([experiment.rows, experiment.settings]), {}
     for name in ("code", "prose"):
         if f"{{{name}}}" in used and hasattr(args, name):
@@ -97,6 +97,8 @@ def corpora(experiment: Experiment, args: argparse.Namespace) -> dict[str, str]:
             names[f"{{{name}}}"] = given or ("stdlib" if name == "code" else language_reference(args.out))
     if "{little}" in used and hasattr(args, "prose"):
         names["{little}"], names["{rest}"] = little_and_rest(args.out)
+    if "{topics}" in used and hasattr(args, "prose"):
+        names["{topics}"] = saved([TOPICS["text"]()], args.out / "topics.txt")
     for data in names.values():
         fingerprint(data)  # bad data is refused before anything trains
     return names

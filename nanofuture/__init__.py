@@ -17,6 +17,7 @@ from nanofuture.infer.batched import generate_batch
 from nanofuture.infer.decode import Sampler, generate
 from nanofuture.infer.evaluate import latent_health
 from nanofuture.infer.inspection.view import View
+from nanofuture.infer.probe import linear_probe
 from nanofuture.losses import Unembedding, with_gradients
 from nanofuture.model import (
     Block,
@@ -44,6 +45,6 @@ __all__ = [
     "Ahead", "Batch", "Block", "Cache", "Config", "Corpus", "LanguageModel", "Loss", "Objective", "Optimizer",
     "RMSNorm", "Run", "Sampler", "States", "SwiGLU", "Task", "Tokenizer", "Transformer", "Unembedding", "UserError",
     "View", "add_lora", "build_lm", "clip_gradients", "flag", "generate", "generate_batch", "inspect", "latent_health",
-    "linear", "load", "look_ahead", "main", "masked_mean", "notice", "position_ids", "progress", "rope_angles",
-    "rotate", "schedule", "shift", "standardised", "train", "train_first", "with_gradients",
+    "linear", "linear_probe", "load", "look_ahead", "main", "masked_mean", "notice", "position_ids", "progress",
+    "rope_angles", "rotate", "schedule", "shift", "standardised", "train", "train_first", "with_gradients",
 ]  # fmt: skip

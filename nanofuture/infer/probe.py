@@ -13,7 +13,11 @@ from nanofuture.data.corpus import Corpus
 from nanofuture.infer.evaluate import evaluating
 from nanofuture.objective import Objective
 
-STEPS, BATCH, LR = 400, 512, 0.1  # for each probe; the rate is for a width of 1, and falls with its square root
+STEPS, BATCH, LR = (
+    400,
+    512,
+    0.1,
+)  # for each probe; the learning rate is for a width of 1, and falls with its square root
 
 
 def probe(model: Objective, corpus: Corpus, ahead: int, tokens: int, head: str = "ntp") -> dict[str, list[float]]:
@@ -23,15 +27,12 @@ def probe(model: Objective, corpus: Corpus, ahead: int, tokens: int, head: str =
     training = (part for step in steps for part in corpus.batch(cfg, step).split(cfg.micro_batch))
     h, targets = _states_and_targets(model, head, training, ahead)
     val_h, val_targets = _states_and_targets(model, head, corpus.validation(cfg, tokens), ahead)
-    std, mean = torch.std_mean(h, dim=0)
-    h, val_h = ((x - mean) / std.clamp(min=1e-6) for x in (h, val_h))  # so that one rate suits every model
 
     found: dict[str, list[float]] = {"accuracy": [], "loss": []}
     for k, (y, val_y) in enumerate(zip(targets.T, val_targets.T), 1):
         if not ((y >= 0).any() and (val_y >= 0).any()):
             raise UserError(f"no position has a target {k} tokens ahead; lower --ahead to {k - 1}")
-        linear = fitted(h[y >= 0], y[y >= 0], cfg.vocab_size)
-        accuracy, loss = scored(linear, val_h[val_y >= 0], val_y[val_y >= 0])
+        accuracy, loss = linear_probe(h[y >= 0], y[y >= 0], val_h[val_y >= 0], val_y[val_y >= 0], cfg.vocab_size)
         found["accuracy"].append(accuracy)
         found["loss"].append(loss)
     return found
@@ -49,7 +50,17 @@ def _states_and_targets(model: Objective, head: str, batches: Iterable[Batch], K
     return torch.cat(states), torch.cat(targets)
 
 
-def fitted(x: Tensor, y: Tensor, classes: int) -> torch.nn.Linear:
+def linear_probe(x: Tensor, y: Tensor, test_x: Tensor, test_y: Tensor, classes: int) -> tuple[float, float]:
+    """Fits a classifier from states x, (n, D), to labels y, (n,). Returns its accuracy and loss on the test pair."""
+    std, mean = torch.std_mean(x.detach(), dim=0)
+    x, test_x = (
+        (v.detach() - mean) / std.clamp(min=1e-6) for v in (x, test_x)
+    )  # so one learning rate suits all models
+    return _scored(_fitted(x, y, classes), test_x, test_y)
+
+
+@torch.enable_grad()
+def _fitted(x: Tensor, y: Tensor, classes: int) -> torch.nn.Linear:
     """Logistic regression, started from the classes' frequencies. It has its own seed, and no other randomness."""
     linear = torch.nn.utils.skip_init(torch.nn.Linear, x.size(1), classes, device=x.device)
     with torch.no_grad():
@@ -66,7 +77,7 @@ def fitted(x: Tensor, y: Tensor, classes: int) -> torch.nn.Linear:
 
 
 @torch.no_grad()
-def scored(linear: torch.nn.Linear, x: Tensor, y: Tensor) -> tuple[float, float]:
+def _scored(linear: torch.nn.Linear, x: Tensor, y: Tensor) -> tuple[float, float]:
     """Accuracy, and cross-entropy in nats."""
     right = nats = 0.0
     for some, true in zip(x.split(BATCH), y.split(BATCH)):
