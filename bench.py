@@ -1,4 +1,4 @@
-"""Speed and memory of the real code. docs/performance.md explains each column.
+"""Speed and memory of the real code. docs/performance.md explains the metrics.
 
     python bench.py                      train, a short memory, and decode
     python bench.py train                each objective's training step: HiLP's table 5
@@ -8,7 +8,7 @@
     python bench.py estimate             FLOPs and peak memory from fake tensors, at any size
     python bench.py race --against DIR   time to a loss, beside a checkout of another commit or of nanoGPT
 
-Training flags, such as --size 124m, --seq-len, --dtype and --compile, apply to every row.
+Training flags, such as --size 124m, --seq-len, --dtype and --compile, apply to every method.
 """
 
 import argparse
@@ -320,11 +320,11 @@ def decode(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
                 ]
                 points = [(r["draft"], r["tokens_per_second"]) for r in mine if isinstance(r["draft"], int)]
                 ax.plot(*zip(*points), marker="o", label=Path(source).name, **look)
-            ax.set(xlabel="draft length", ylim=0, title=f"tokens a second, temperature {temperature}")
+            ax.set(xlabel="draft length", ylim=0, title=f"tokens/s, temperature {temperature}")
             axes[0].legend(frameon=False)
     return rows, {
         "run": "{run}", "temperature": "{temperature}", "draft": "{draft}", "confidence": "{confidence}",
-        "tokens": "{tokens:,}", "tokens/pass": "{per_pass:.2f}",
+        "tokens": "{tokens:,}", "acceptance length": "{per_pass:.2f}",
         "tokens/s": "{tokens_per_second:,.0f} ± {spread:.0%}",
         "speed-up": "{speedup:.2f}",
     }  # fmt: skip
@@ -380,7 +380,7 @@ def race(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
             rows.append({"run": "ours", "seed": seed, **ours, "share": share, "speedup": 1 / share})
     return rows, {
         "run": "{run}", "seed": "{seed}", "first loss": "{first_loss:.3f}", "final loss": "{val_loss:.4f}",
-        "bits per byte": "{val_bpb:.4f}", "seconds": "{seconds:.1f}", "share of its time": "{share:.2f}",
+        "bits per byte": "{val_bpb:.4f}", "seconds": "{seconds:.1f}", "relative time": "{share:.2f}",
         "times sooner": "{speedup:.1f}",
     }  # fmt: skip
 
@@ -392,17 +392,17 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("suite", nargs="?", choices=suites)
     parser.add_argument("runs", nargs="*", metavar="RUN", help="for decode")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--objectives", nargs="+", default=METHODS, help='rows, such as ntp "fsp --tau 100" qwen3')
+    parser.add_argument("--objectives", nargs="+", default=METHODS, help='methods, such as ntp "fsp --tau 100" qwen3')
     parser.add_argument("--future-tokens", nargs="+", type=int, default=[1, 2, 4, 8], help="MTP heads, for memory")
     parser.add_argument("--drafts", nargs="*", type=int, default=[1, 2, 3, 4, 8], help="lengths to time besides auto")
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="for decode; unset: from the validation split")
-    parser.add_argument("--ranks", type=int, default=1, help="DDP processes for train, each with --batch-size rows")
-    parser.add_argument("--card", type=float, metavar="GB", help="for estimate: fit each row into this much memory")
+    parser.add_argument("--ranks", type=int, default=1, help="DDP processes for train, each with its own --batch-size")
+    parser.add_argument("--card", type=float, metavar="GB", help="for estimate: fit into a GPU with this much memory")
     parser.add_argument("--against", type=Path, metavar="DIR", help="for race: the other checkout")
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5), help="for race (default: 0 to 4)")
-    parser.add_argument("--rounds", type=int, default=3, help="processes started for each row (default: 3)")
+    parser.add_argument("--rounds", type=int, default=3, help="processes started for each method (default: 3)")
     parser.add_argument("--seconds", type=float, default=1, help="timed in each process, or one step (default: 1)")
-    parser.add_argument("--figures", type=Path, default=Path("runs/bench"), help="their folder (default: runs/bench)")
+    parser.add_argument("--figures", type=Path, default=Path("runs/bench"), help="for the plots (default: runs/bench)")
     training = flag_parser(nf.Config, add_help=False)
     with one_line_errors():
         typed, rest = training.parse_known_args(argv)

@@ -4,11 +4,12 @@ import functools
 import math
 import runpy
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 import nanofuture as nf
-from nanofuture.lab.experiment import Claim, Column, Experiment
+from nanofuture.lab.experiment import Claim, Column, Curves, Experiment
 from nanofuture.lab.trial import Trial
 from nanofuture.train.scripts import objective_in
 
@@ -42,6 +43,15 @@ def on_topics(key: str, form: str) -> Column:
     return form, lambda run, _: math.nan if run.diverged() else measured(run.script, run.run.folder).get(key, math.nan)
 
 
+def excess(run: Trial) -> list[tuple[int, float]]:
+    """MTP has none: its heads read no tokens, so they cannot be compared with a rollout that reads the true ones."""
+    return [] if run.script.stem == "mtp" else [*enumerate(run.scores()["excess_ce"], 1)]
+
+
+def by_position(key: str) -> Callable[[Trial], list[tuple[int, float]]]:
+    return lambda run: [*enumerate(run.scores()[f"{key}_by_position"], 1)]
+
+
 def coherent_at(run: Trial) -> float:
     """The step at which each of K components is right 3 times in 4, so that all K compare."""
     K = int(run.run.describe()["flags"]["data"].partition("-")[2])
@@ -68,15 +78,15 @@ def concept_rows(compute_matched: int, parameter_matched: int) -> dict[str, str]
 
 BITS: dict[str, Column] = {
     "bits per byte": (".3f", lambda run, _: run.last("val_bpb")),
-    "% over the first row": ("+.1f", lambda run, base: 100 * (run.last("val_bpb") / base.last("val_bpb") - 1)),
+    "% over the baseline": ("+.1f", lambda run, base: 100 * (run.last("val_bpb") / base.last("val_bpb") - 1)),
 }
-STEP_MS: dict[str, Column] = {"ms a step": (".0f", lambda run, _: run.step_ms())}
+STEP_MS: dict[str, Column] = {"ms/step": (".0f", lambda run, _: run.step_ms())}
 SOLVED: dict[str, Column] = {
     "accuracy": (".1%", lambda run, _: run.last("accuracy")),
     "steps to 95%": (".0f", lambda run, _: run.reaches("accuracy", 0.95)),
 }
-ACCURACY = ("step", "accuracy", lambda run: run.curve("accuracy"))
-BPB, ACCEPTED = "bits per byte", "accepted, sampled"
+ACCURACY = Curves("step", "accuracy", {"": lambda run: run.curve("accuracy")}, by_method=True)
+BPB, ACCEPTED = "bits per byte", "acceptance length, sampled"
 
 
 def solves(row: str, published: str) -> Claim:
@@ -105,7 +115,7 @@ def sooner(row: str, K: int, published: str) -> Claim:
 
 
 NCP = "+ NCP loss = NCP"
-OURS, TOPIC, ROLLOUT = "none: our own question", "topic probe", "8-step rollout, nats"
+OURS, TOPIC, ROLLOUT = "our question", "topic probe", "8-step rollout loss"
 
 # fmt: off
 CLAIMS = {
@@ -118,11 +128,16 @@ CLAIMS = {
         Claim(f"NTP fails at G(3,3), with {labels}", "34%, with 30 labels", "accuracy", (labels, "NTP"), "<", 0.95)
         for labels in ("8 labels", "30 labels")
     ],
-    "star-long": [
-        Claim("NTP does not solve G(2,6)", "at chance", "accuracy", "NTP", "<", 0.95),
-        Claim("FSP-BoW beats NTP on G(2,6)", "100%", "accuracy", "FSP-BoW", ">", "NTP"),
-        Claim("NextLat beats NTP on G(2,6)", "97% to 49%, on G(2,10)", "accuracy", "NextLat", ">", "NTP"),
-        Claim("NextLat beats MTP on G(2,6)", "97% to 66%, on G(2,10)", "accuracy", "NextLat", ">", "MTP"),
+    "star-edges": [
+        Claim("NTP does not solve G(2,6), with a token for each edge", OURS, "accuracy", "NTP", "<", 0.95),
+        Claim("NextLat beats NTP there", OURS, "accuracy", "NextLat", ">", "NTP"),
+    ],
+    "a5": [
+        Claim("NextLat's dynamics track A5 beyond the training length, where its transformer fails",
+              "over 95% at 36 tokens, trained on 12", "dynamics − transformer, 8 elements", "NextLat", ">", 0.0),
+    ],
+    "countdown": [
+        Claim("NextLat beats NTP on Countdown", "54.8% vs. 33.1%", "accuracy", "NextLat", ">", "NTP"),
     ],
     "siblings": [
         sooner("FSP-BoW", 2, "sooner with few components"),
@@ -133,31 +148,31 @@ CLAIMS = {
     ],
     "text": [
         *lower_loss("NCP has a lower loss than NTP", "0.091 nats lower", "NCP", "NTP"),
-        *lower_loss("NextLat costs less loss than one MTP head", "perplexity 10.83 to 10.90", "NextLat", "MTP-2"),
+        *lower_loss("NextLat costs less loss than one MTP head", "perplexity 10.83 vs. 10.90", "NextLat", "MTP-2"),
     ],
     "little-text": [
-        Claim(f"{row} has a lower loss than NTP, on little text", "none: our own question", BPB, row, "<", "NTP")
+        Claim(f"{row} has a lower loss than NTP, on little text", "our question", BPB, row, "<", "NTP")
         for row in list(SIX)[1:]
     ],
     "rollout": [
         *on_both("HiLP's long rollouts err less than NextLat's", "lower curves, in figure 3",
-                 "8-step rollout, nats", "HiLP", "<", "NextLat"),
-        *on_both("HiLP has more tokens accepted than NextLat", "3.41 to 3.26 on code, 2.59 to 2.57 on web text",
+                 "8-step rollout loss", "HiLP", "<", "NextLat"),
+        *on_both("HiLP has more tokens accepted than NextLat", "3.41 vs. 3.26 on code, 2.59 vs. 2.57 on web text",
                  ACCEPTED, "HiLP", ">", "NextLat"),
-        *on_both("HiLP has more tokens accepted than MTP", "3.41 to 2.57 on code, 2.59 to 2.11 on web text",
+        *on_both("HiLP has more tokens accepted than MTP", "3.41 vs. 2.57 on code, 2.59 vs. 2.11 on web text",
                  ACCEPTED, "HiLP", ">", "MTP"),
-        *on_both("HiLP's drafts match more than NextLat's", "0.592 to 0.580 on code, 0.491 to 0.483 on web text",
-                 "match, fed its drafts", "HiLP", ">", "NextLat"),
-        *on_both("HiLP's drafts match more than MTP's", "0.592 to 0.545 on code, 0.491 to 0.162 on web text",
-                 "match, fed its drafts", "HiLP", ">", "MTP"),
-        *on_both("NextLat has more tokens accepted than MTP", "3.26 to 2.57 on code, 2.57 to 2.11 on web text",
+        *on_both("HiLP's drafts match more than NextLat's", "0.592 vs. 0.580 on code, 0.491 vs. 0.483 on web text",
+                 "match, own drafts", "HiLP", ">", "NextLat"),
+        *on_both("HiLP's drafts match more than MTP's", "0.592 vs. 0.545 on code, 0.491 vs. 0.162 on web text",
+                 "match, own drafts", "HiLP", ">", "MTP"),
+        *on_both("NextLat has more tokens accepted than MTP", "3.26 vs. 2.57 on code, 2.57 vs. 2.11 on web text",
                  ACCEPTED, "NextLat", ">", "MTP"),
     ],
     "probe": [
         Claim("NextLat's states tell more than NTP's about the token 4 ahead", "lower curves, up to 20 ahead",
-              "nats, 4 ahead", "NextLat", "<", "NTP"),
+              "probe loss, 4 ahead", "NextLat", "<", "NTP"),
         Claim("They tell more than MTP's about the token 8 ahead", "the same",
-              "nats, 8 ahead", "NextLat", "<", "MTP"),
+              "probe loss, 8 ahead", "NextLat", "<", "MTP"),
     ],
     "topics": [
         Claim("NextLat's states hold the topic better than NTP's", OURS, TOPIC, "NextLat", ">", "NTP"),
@@ -168,8 +183,8 @@ CLAIMS = {
         Claim("NCP's concept loss aligns its codes with it", OURS, "codes, bits", "NCP", ">", "NCP, α = 0"),
     ],
     "combine": [
-        Claim("HiLP's glu_cross has a lower loss than concat", "3.942 to 4.113", BPB, "glu_cross", "<", "concat"),
-        Claim("It has a shorter step", "819 to 920 ms", "ms a step", "glu_cross", "<", "concat"),
+        Claim("HiLP's glu_cross has a lower loss than concat", "3.942 vs. 4.113", BPB, "glu_cross", "<", "concat"),
+        Claim("It has a shorter step", "819 vs. 920 ms", "ms/step", "glu_cross", "<", "concat"),
     ],
     "concepts": [
         Claim("NCP reaches NTP's loss on half the tokens", "51.3% of them", BPB, "NCP, half the tokens", "<", "NTP"),
@@ -185,20 +200,12 @@ CLAIMS = {
               "top logit", "NTP", "<", "NTP, per-layer QK norm"),
     ],
     "adapt": [
-        Claim("Adapting NCP's codebooks forgets less than LoRA", "after code it forgets more: −0.42 to −0.11",
+        Claim("Adapting NCP's codebooks forgets less than LoRA", "after code it forgets more: −0.42 vs. −0.11",
               "prose, bits per byte", "VQ", "<", "LoRA"),
-        Claim("It forgets less than full tuning", "−0.42 to −0.48", "prose, bits per byte", "VQ", "<", "full"),
-        Claim("It runs faster than LoRA", "15,632 to 10,400 tokens a second", "ms a step", "VQ", "<", "LoRA"),
+        Claim("It forgets less than full tuning", "−0.42 vs. −0.48", "prose, bits per byte", "VQ", "<", "full"),
+        Claim("It runs faster than LoRA", "15,632 vs. 10,400 tokens/s", "ms/step", "VQ", "<", "LoRA"),
     ],
 }
-# The papers judge these by benchmarks. Bits per byte can neither show nor refute them.
-BY_BENCHMARK = [
-    ("HiLP and NextLat write better code than NTP", "HumanEval 11.33 and 10.58 to 8.77, at 1B"),
-    ("NextLat gains a little on benchmarks", "mean accuracy 59.21 to 58.82, at 1.3B"),
-    ("FSP-RevLM beats NTP and MTP on most benchmarks", "MATH 0.351 to 0.342 and 0.309, at 8B"),
-    ("FSP-BoW beats MTP in maths, and a random offset does not", "GSM8K 0.699 and 0.621 to 0.678, at 8B"),
-    ("NCP scores higher on benchmarks", "a mean of 49.04 to 46.59, at 8.9B"),
-]
 # fmt: on
 
 EXPERIMENTS = {
@@ -217,39 +224,59 @@ EXPERIMENTS = {
             "settings": {f"G({d},{n})": f"--data star-{d}-{n}" for d, n in [(2, 6), (2, 8), (5, 5)]},
         },
     ),
-    "star-map": Experiment(
-        "Which objective solves which graph, on one budget",
-        "70 min, or 45 after star",
-        rows=ON_STAR,
-        settings={f"G({d},{n})": f"--data star-{d}-{n}" for d, n in [(3, 3), (2, 4), (2, 5)]},
-        columns=SOLVED,
-        plot=["accuracy"],
-        seeds=range(100, 103),
-        scaled={"flags": STAR_PAPERS},
-    ),
     "star-labels": Experiment(
         "NTP stays at chance on G(3,3), however many labels its nodes have",
         "17 min",
         rows={"NTP": "ntp"},
         settings={f"{n} labels": f"--data star-3-3-{n}" for n in (8, 30)},
         columns=SOLVED,
-        plot=ACCURACY,
+        plot=Curves("step", "accuracy", ACCURACY.lines),
         flags="--steps 4000",
         seeds=range(100, 105),
         claims=CLAIMS["star-labels"],
     ),
-    "star-long": Experiment(
-        "On the longer G(2,6), FSP-BoW and NextLat beat NTP, and NextLat beats MTP",
-        "150 min with --compile",
-        rows=ON_STAR,
-        settings={"G(2,6)": "--data star-2-6"},
+    "star-edges": Experiment(
+        "With a token for each edge, NextLat solves the longer G(2,6), and NTP does not",
+        "25 min",
+        rows={"NTP": "ntp", "NextLat": "nextlat"},
+        settings={"G(2,6)": "--data star-2-6-edges"},
         columns=SOLVED,
         plot=ACCURACY,
-        flags=DEEP,
-        grid=["lr=1.5e-3,3e-3,6e-3"],
-        seeds=range(100, 105),
-        claims=CLAIMS["star-long"],
-        scaled={"flags": STAR_PAPERS},
+        seeds=range(100, 110),
+        claims=CLAIMS["star-edges"],
+    ),
+    "a5": Experiment(
+        "NextLat's dynamics model tracks a state for longer than the transformer that taught it",
+        "30 min",
+        rows={"NextLat": "nextlat", "HiLP": "hilp"},
+        settings={"A5": "--data a5-4"},
+        columns={
+            "transformer, 4 elements": score("accuracy", ".1%"),
+            "transformer, 8": score("accuracy_long", ".1%"),
+            "dynamics, 8": score("dynamics_accuracy_long", ".1%"),
+            "dynamics − transformer, 8 elements": (
+                ".1%",
+                lambda run, _: run.last("dynamics_accuracy_long") - run.last("accuracy_long"),
+            ),
+        },
+        plot=Curves(
+            "position (training has 4)",
+            "accuracy",
+            {"transformer": by_position("accuracy"), "dynamics alone": by_position("dynamics_accuracy")},
+            by_method=True,
+        ),
+        seeds=range(100, 110),
+        claims=CLAIMS["a5"],
+    ),
+    "countdown": Experiment(
+        "NextLat solves more of Countdown than NTP",
+        "10 min",
+        rows={"NTP": "ntp", "NextLat": "nextlat"},
+        settings={"Countdown": "--data {countdown}"},
+        columns={"accuracy": SOLVED["accuracy"], "loss": (".3f", lambda run, _: run.last("val_loss"))},
+        plot=["accuracy", "loss"],
+        seeds=range(100, 102),
+        claims=CLAIMS["countdown"],
     ),
     "siblings": Experiment(
         "BoW's gain over NTP fades as components are added; RevLM's does not",
@@ -261,10 +288,10 @@ EXPERIMENTS = {
             "speed-up": (".2f", lambda run, base: coherent_at(base) / coherent_at(run)),
             "accuracy": SOLVED["accuracy"],
         },
-        plot=("step", "coherent samples", lambda run: run.curve("accuracy")),
+        plot=Curves("step", "fraction of coherent samples", ACCURACY.lines),
         flags="--steps 300 --eval-every 10",
         grid=["lr=1e-2,2e-2,4e-2,8e-2"],
-        tuned_by="steps to 75% a component",  # the claims are about speed, and a slow rate often ends highest
+        tuned_by="steps to 75% a component",  # the claims are about speed, and a low learning rate often ends highest
         seeds=range(100, 105),
         claims=CLAIMS["siblings"],
         scaled={"flags": STAR_PAPERS},
@@ -296,7 +323,6 @@ EXPERIMENTS = {
         flags=NARROW,
         grid=RATES,
         claims=CLAIMS["text"],
-        untestable=BY_BENCHMARK,
         ranked_by=BPB,
     ),
     "little-text": Experiment(
@@ -316,20 +342,16 @@ EXPERIMENTS = {
         rows={"NextLat": "nextlat", "HiLP": "hilp", "MTP": "mtp --future-tokens 5"},
         settings={"code": CODE, "prose": PROSE},
         columns={
-            "accepted, greedy": score("accepted_per_step", ".2f"),
-            "accepted, sampled": score("accepted_per_step_sampled", ".2f"),
-            "average match": score("avg_match", ".3f"),
-            "match, fed its drafts": score("own_avg_match", ".3f"),
-            "8-step rollout, nats": (
+            "acceptance length, greedy": score("accepted_per_step", ".2f"),
+            "acceptance length, sampled": score("accepted_per_step_sampled", ".2f"),
+            "match, teacher-forced": score("avg_match", ".3f"),
+            "match, own drafts": score("own_avg_match", ".3f"),
+            "8-step rollout loss": (
                 ".3f",
                 lambda run, _: dict(enumerate(run.scores().get("rollout_ce", []), 1)).get(8, math.nan),
             ),
         },
-        plot=(
-            "steps rolled out",
-            "excess cross-entropy, nats",
-            lambda run: [*enumerate(run.scores().get("excess_ce", []), 1)],
-        ),
+        plot=Curves("steps rolled out (teacher-forced)", "excess cross-entropy, nats", {"": excess}),
         flags=NARROW,
         grid=RATES,
         claims=CLAIMS["rollout"],
@@ -339,8 +361,8 @@ EXPERIMENTS = {
         "10 min",
         rows=SIX,
         settings={"code": CODE},
-        columns={f"nats, {k} ahead": probed(k) for k in (1, 2, 4, 8)},
-        plot=("tokens ahead", "the probe's accuracy", lambda run: [*enumerate(run.probed()["accuracy"], 1)]),
+        columns={f"probe loss, {k} ahead": probed(k) for k in (1, 2, 4, 8)},
+        plot=Curves("tokens ahead", "probe loss, nats", {"": lambda run: [*enumerate(run.probed()["loss"], 1)]}),
         flags=f"{NARROW} --lr 2.5e-2",  # the learning rate that `text` chooses for all six
         claims=CLAIMS["probe"],
     ),
@@ -367,7 +389,7 @@ EXPERIMENTS = {
         rows={"concat": "hilp --combine concat", "glu_cross": "hilp --combine glu_cross"},
         settings={"code": CODE},
         columns=BITS | STEP_MS,
-        plot=["bits per byte", "ms a step"],
+        plot=["bits per byte", "ms/step"],
         flags=f"{NARROW} --steps 400",  # not text's runs, so that both rows are timed side by side
         grid=RATES,
         claims=CLAIMS["combine"],
@@ -380,8 +402,8 @@ EXPERIMENTS = {
         settings={"code": f"{CODE} --layers 16 --optimizer muon"},
         columns=BITS
         | {
-            "accepted, sampled": score("accepted_per_step_sampled", ".2f"),
-            "average match": score("avg_match", ".3f"),
+            "acceptance length, sampled": score("accepted_per_step_sampled", ".2f"),
+            "match, teacher-forced": score("avg_match", ".3f"),
             "top logit": score("max_attention_logit", ".1f"),
         },
         plot=["bits per byte", "top logit"],
@@ -403,7 +425,7 @@ EXPERIMENTS = {
             "prose, bits per byte": score("val_bpb", ".3f", "{prose}"),
         }
         | STEP_MS,
-        plot=["code, bits per byte", "prose, bits per byte", "ms a step"],
+        plot=["code, bits per byte", "prose, bits per byte", "ms/step"],
         flags=NARROW,
         grid=RATES,
         claims=CLAIMS["adapt"],

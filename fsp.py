@@ -85,7 +85,7 @@ def bag_of_words(batch: nf.Batch, tau: int) -> tuple[Tensor, Tensor]:
 
 
 def steps_since_last_seen(tokens: Tensor, never: int) -> Tensor:
-    """How far back each token last appeared in its row: "a b a a" gives never, never, 2, 1."""
+    """How far back each token last appeared in its sequence: "a b a a" gives never, never, 2, 1."""
     ranked, position = tokens.sort(dim=1, stable=True)  # equal tokens become neighbours, still in their order
     repeated = ranked[:, 1:] == ranked[:, :-1]
     gaps = torch.where(repeated, position.diff(dim=1), never)
@@ -102,7 +102,7 @@ class ReverseLM(nf.Objective):
         self.lm = nf.Transformer(cfg)
 
     def read(self, backwards: nf.Batch) -> Tensor:
-        """The states of reversed rows, (B, T, D). It attends within a document, or a summary would cover others."""
+        """The states of a reversed batch, (B, T, D). It attends within a document, or a summary would cover others."""
         document = backwards.document[:, :-1]  # (B, T)
         same_document = document[:, :, None] == document[:, None, :]  # (B, T, T)
         mask = same_document.tril()[:, None]  # causal too, (B, 1, T, T)
@@ -229,6 +229,7 @@ class FSP(nf.Objective):
             view.bag(f"bag of tokens 2 to {self.cfg.tau} ahead", y.sigmoid(), first=2, last=self.cfg.tau)
         else:
             view.nearest("summary", A, self.teacher.summary(view.other_text), ahead=2)
+            view.explain("The passages of other text whose reverse-model summaries are nearest to the predicted one.")
 
 
 # Tuned defaults.

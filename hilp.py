@@ -284,13 +284,29 @@ class HiLP(nf.Objective):
         h_hat = h
         for i in range(1, 5):
             h_hat = self.dynamics(h_hat, self.lm.embed(batch.input_ahead(i)))
-            view.guess(f"rollout, fed {i} true", self.lm.head(h_hat), ahead=i + 1, drift=drift(h_hat, nf.shift(h, i)))
+            distance = drift(h_hat, nf.shift(h, i))  # (1, T)
+            view.guess(f"{i + 1} tokens ahead (teacher-forced)", self.lm.head(h_hat), ahead=i + 1, drift=distance)
+            view.explain(
+                f"The head's reading of the state after step {i} of the rollout, which is given the true tokens. "
+                "Drift is that state's distance from the true one, over the true one's length: 0 is exact."
+            )
 
         weights, _ = self.swa.attend(h)  # (1, T, k, heads, 1)
         view.attention("window", weights.mean(dim=(3, 4)))
-        u, k = self.swa(h), self.cfg.lookahead
-        later = nf.shift(u, k)  # u_{t+k}; the error of u_t itself is what p_phi has to beat
-        view.numbers("upper latent", ahead=k, error=drift(self.upper_dynamics(u), later), if_unmoved=drift(u, later))
+        view.explain("The upper latent u sums up the last few states with these attention weights, a mean over heads.")
+
+        # u_{t+k} sums up the states of the `length` tokens that end at t+k. Look for u^ among those of other text.
+        u, k, other = self.swa(h), self.cfg.lookahead, view.other_text
+        u_hat, later = self.upper_dynamics(u), nf.shift(u, k)  # (1, T, D)
+        others = nf.shift(self.swa(self.lm.states(other.inputs)["h"]), k)  # (B, T', D)
+        others[~other.valid(k + 1, prompt=True)] = torch.nan  # what wrapped round
+        length = min(self.cfg.window, k)
+        drifts = {"drift": drift(u_hat, later), "baseline": drift(u, later)}
+        view.nearest(f"upper latent, {k} tokens ahead", u_hat, others, k - length + 1, length, **drifts)
+        view.explain(
+            "The upper dynamics predict u in one jump, with no tokens. These passages of other text have the nearest "
+            "u. Drift is the prediction's relative error; the baseline is that of copying the current u."
+        )
 
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
         """Logs how many directions each level uses (effective rank), and its spread, which is near 0 on collapse."""

@@ -240,6 +240,7 @@ class MTP(nf.Objective):
         if self.cfg.variant == "skip":
             P = self.lm.head(self.head(2, states["z"])).softmax(-1)  # (1, T, V)
             view.bag(f"any token 2 to {self.cfg.tau} ahead", P, first=2, last=self.cfg.tau)
+            view.explain("The head is not told how far ahead its target is, so it shares its probability among them.")
 
 
 # Tuned defaults.

@@ -314,13 +314,18 @@ class NCP(nf.Objective):
         return head_states(self, states, ahead, cache)
 
     def inspect(self, batch: nf.Batch, view: nf.View) -> None:
-        """For `inspect`: each chunk's codes, predicted and true, and other chunks that share them."""
+        """For `inspect`: the chunks of other text that are nearest to the predicted concept, and the codes."""
 
         def codes(c: Tensor) -> Tensor:
             return self.lm.quantiser.distances(c).argmin(dim=3)  # the nearest entry in each codebook, (B, M, S)
 
         states, c, c_hat = self.lm.states_and_concepts(batch.inputs)
         _, other_c, _ = self.lm.states_and_concepts(view.other_text.inputs)
+        view.nearest_chunks("predicted concept", c_hat, other_c, size=self.cfg.concept_size)
+        view.explain(
+            "The concept module predicts the mean state of the next token's chunk, and the decoder reads that. "
+            "These chunks of other text have the nearest concepts."
+        )
         view.codes(codes(c_hat), codes(c), codes(other_c), size=self.cfg.concept_size)
         for i, state in enumerate(head_states(self, states, batch.input_ahead), start=2):
             view.guess(f"head {i}", self.lm.head(state), ahead=i)

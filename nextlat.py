@@ -211,7 +211,11 @@ class NextLat(nf.Objective):
             h_hat = self.dynamics(h_hat, self.lm.embed(batch.input_ahead(i)))
             true = nf.shift(h, i)  # h_{t+i}
             drift = (h_hat - true).norm(dim=-1) / true.norm(dim=-1)  # 0 is exact; 1 is as far off as h is long, (1, T)
-            view.guess(f"rollout, fed {i} true", self.lm.head(h_hat), ahead=i + 1, drift=drift)
+            view.guess(f"{i + 1} tokens ahead (teacher-forced)", self.lm.head(h_hat), ahead=i + 1, drift=drift)
+            view.explain(
+                f"The head's reading of the state after step {i} of the rollout, which is given the true tokens. "
+                "Drift is that state's distance from the true one, over the true one's length: 0 is exact."
+            )
 
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
         """Logs how many directions the states use (effective rank), and their spread, which is near 0 on collapse."""

@@ -1,10 +1,10 @@
-"""Fair trials: of the papers' claims at laptop size, and of your own idea. docs/results.md has our results.
+"""Controlled comparisons: of the papers' claims at laptop size, and of your own idea. docs/results.md has our results.
 
     python reproduce.py                  the experiments, and what each costs
     python reproduce.py NAME             run one; finished runs are skipped, and broken ones resumed
-    python reproduce.py sweep ROW...     any scripts, tuned alike and judged against the first: see sweep --help
-    python reproduce.py compare RUN...   any runs, against tokens, FLOPs and time; --plot KEY... draws any logged keys
-    python reproduce.py publish [NAME]   keep an experiment's figures in docs/, and draw the page's tables from them
+    python reproduce.py sweep METHOD...  any scripts, tuned alike and judged against the first: see sweep --help
+    python reproduce.py compare RUN...   any runs, against tokens, FLOPs and time; or by --plot KEY..., or by --probe
+    python reproduce.py publish [NAME]   keep an experiment's results in docs/, and draw the tables and plots from them
 
 Training flags, such as --steps or --device, apply to every run. --size replaces the laptop's shape.
 """
@@ -26,16 +26,19 @@ from nanofuture.base.errors import Parser, need, one_line_errors
 from nanofuture.base.files import as_json, write_atomically
 from nanofuture.base.flags import as_words, spelled
 from nanofuture.config import GPU_SIZES, SIZES
+from nanofuture.infer.probe import probe
 from nanofuture.lab import sweep
 from nanofuture.lab.experiment import Experiment
 from nanofuture.lab.keys import fingerprint
+from nanofuture.lab.plots import draw
 from nanofuture.lab.report import Row, figure, style, table
-from nanofuture.lab.results import VERDICTS, draw, tabulate, verdicts
+from nanofuture.lab.results import VERDICTS, tabulate, verdicts
 from nanofuture.lab.schedule import Schedule, counted_flops
 from nanofuture.lab.search import refuse_both
 from nanofuture.train.device import pick_device
 from nanofuture.train.folder import RunFolder
 from nanofuture.train.scripts import Script, flag_parser, shipped
+from nanofuture.train.settings import corpus_of
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE))  # claims.py, in an installed copy too
@@ -46,11 +49,11 @@ SWEEP = """Any scripts, tuned alike, and judged against the first on fresh seeds
 
     python reproduce.py sweep ntp "mine.py --weight 0.1" --grid lr=7e-3,1.3e-2,2.5e-2 --steps 300
 
-Training flags, such as --steps or --data, apply to every row.
+Training flags, such as --steps or --data, apply to every method.
 """
 COMPARED = {
     "run": "{run}", "objective": "{objective}", "data": "{data}", "tokens": "{tokens:,}", "FLOPs": "{FLOPs:.3g}",
-    "seconds": "{seconds:,.0f}", "nats a token": "{val_loss:.4f}", "bits per byte": "{val_bpb:.4f}",
+    "seconds": "{seconds:,.0f}", "nats/token": "{val_loss:.4f}", "bits per byte": "{val_bpb:.4f}",
     "accuracy": "{accuracy:.1%}",
 }  # fmt: skip
 
@@ -88,7 +91,7 @@ def schedule_of(experiment: Experiment, args: argparse.Namespace, typed: list[st
 
 
 def corpora(experiment: Experiment, args: argparse.Namespace) -> dict[str, str]:
-    """What {code}, {prose}, {little}, {rest} and {topics} stand for, where the experiment uses them."""
+    """What {code}, {prose} and the other names of data stand for, where the experiment uses them."""
     used, names = str([experiment.rows, experiment.settings]), {}
     for name in ("code", "prose"):
         if f"{{{name}}}" in used and hasattr(args, name):
@@ -99,13 +102,15 @@ def corpora(experiment: Experiment, args: argparse.Namespace) -> dict[str, str]:
         names["{little}"], names["{rest}"] = little_and_rest(args.out)
     if "{topics}" in used and hasattr(args, "prose"):
         names["{topics}"] = saved([TOPICS["text"]()], args.out / "topics.txt")
+    if "{countdown}" in used:
+        names["{countdown}"] = str(HERE / "examples/countdown.py")
     for data in names.values():
         fingerprint(data)  # bad data is refused before anything trains
     return names
 
 
 def reference_paragraphs() -> list[str]:
-    """The only prose that every Python carries: its reference's paragraphs, each once, less the indented examples."""
+    """The only prose that every Python carries: its reference's paragraphs, each once, without its examples."""
     paragraphs = (p.rstrip() for text in topics.values() for p in text.split("\n\n") if p[:1].isalpha())
     return list(dict.fromkeys(paragraphs))
 
@@ -160,27 +165,29 @@ def reproduce(args: argparse.Namespace, typed: list[str]) -> None:
 
 
 def add_shared_flags(parser: Parser, seeds: str) -> None:
-    tuning = "values that every row is tuned over; repeat it for more flags"
+    tuning = "values that every method is tuned over; repeat it for more flags"
     parser.add_argument("--grid", action="append", default=[], metavar="FLAG=V,V...", help=tuning)
-    parser.add_argument("--seeds", type=int, metavar="N", help=f"fresh seeds for each row (default: {seeds})")
+    parser.add_argument("--seeds", type=int, metavar="N", help=f"fresh seeds for each method (default: {seeds})")
     parser.add_argument("--jobs", type=int, help="runs at once; unset: one a core, or one a GPU")
     parser.add_argument("--dry-run", action="store_true", help="say what it would cost, and train nothing")
-    parser.add_argument("--out", type=Path, default=Path("runs/reproduce"), help="for runs, tables and figures")
+    parser.add_argument("--out", type=Path, default=Path("runs/reproduce"), help="for runs, tables and plots")
 
 
 def run_sweep(argv: list[str]) -> None:
     parser = Parser("reproduce.py sweep", description=SWEEP)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help="a method or a script's path, quoted with its own flags")
+    parser.add_argument(
+        "rows", nargs="*", metavar="METHOD", help="a method or a script's path, quoted with its own flags"
+    )
     add_shared_flags(parser, seeds="5")
     parser.add_argument("--tuning-seeds", type=int, default=1, metavar="N", help="for each setting (default: 1)")
-    parser.add_argument("--equal", choices=["tokens", "flops"], help="give each row the steps that the first's buy")
-    parser.add_argument("--figure", type=Path, metavar="FILE", help="also write the figure here: .png, .svg or .pdf")
+    parser.add_argument("--equal", choices=["tokens", "flops"], help="give each method the steps that the first's buy")
+    parser.add_argument("--figure", type=Path, metavar="FILE", help="also write the plot here: .png, .svg or .pdf")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     flags, rest = flag_parser(nf.Config, add_help=False).parse_known_args(argv)
     out = ["--out", vars(flags).pop("out")] if "out" in flags else []  # the sweep's folder, not a run's
     args, unknown = parser.parse_known_intermixed_args([*rest, *out])
     for word in unknown[:1]:
-        raise nf.UserError(f'{word} is not a flag that every script has; put it in its row: "mine.py {word} ..."')
+        raise nf.UserError(f'{word} is not a flag that every script has; put it in the quotes: "mine.py {word} ..."')
     if args.figure:
         nf.Config.require(args.figure.suffix.lower() in sweep.FIGURES, "--figure must end in .png, .svg or .pdf")
         need("plot", "matplotlib")
@@ -257,6 +264,22 @@ def plot(folders: list[str], keys: list[str], path: Path) -> None:
             ax.set(xlabel="step", title=key)
 
 
+def plot_probes(folders: list[str], path: Path) -> None:
+    need("plot", "matplotlib")
+    nf.Config.require(folders, "name the runs to probe: reproduce.py compare RUN... --probe")
+    scripts, found = [Path(RunFolder(folder).describe()["script"]).stem for folder in folders], []
+    for folder, script in zip(folders, scripts):
+        # A run may be a stranger's, so the script that it names is executed only if it is one of ours.
+        nf.Config.require(script in shipped(), f"{folder} is a run of {script}.py; use that script's own probe command")
+        model = nf.load(Script.of(script).objective, folder)
+        found.append(probe(model, corpus_of(model.cfg)))
+    with figure(path, 2, legend=True) as axes:
+        for ax, (key, label) in zip(axes, {"loss": "probe loss, nats", "accuracy": "probe accuracy"}.items()):
+            for folder, probes, look in zip(folders, found, style(scripts, METHODS)):
+                ax.plot(*zip(*enumerate(probes[key], 1)), marker=".", label=folder, **look)
+            ax.set(xlabel="tokens ahead", ylabel=label)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = Parser(description=__doc__)
     parser.add_argument("name", nargs="?", choices=[*EXPERIMENTS, "sweep", "compare", "publish"])
@@ -265,6 +288,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--code", help="as --data; unset: stdlib")
     parser.add_argument("--prose", help="as --data; unset: the paragraphs of Python's language reference")
     parser.add_argument("--plot", nargs="+", metavar="KEY", help="for compare: draw these keys of the log by step")
+    parser.add_argument("--probe", action="store_true", help="for compare: draw each run's linear probes, 1 to 8 ahead")
     argv = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # for ±, in a Windows pipe
@@ -272,8 +296,8 @@ def main(argv: list[str] | None = None) -> None:
         if argv[:1] == ["sweep"]:
             return run_sweep(argv[1:])
         args, rest = parser.parse_known_args(argv)
-        nf.Config.require(args.name != "sweep", "sweep comes first: reproduce.py sweep ROW... [flags]")
-        nf.Config.require(args.name == "compare" or not args.plot, "--plot is for compare")
+        nf.Config.require(args.name != "sweep", "sweep comes first: reproduce.py sweep METHOD... [flags]")
+        nf.Config.require(args.name == "compare" or not (args.plot or args.probe), "--plot and --probe are for compare")
         if args.name is None:
             nf.Config.require(not rest, f"name an experiment first: {', '.join(EXPERIMENTS)}")
             rows = [{"name": name, "cost": e.cost, "claim": e.claim} for name, e in EXPERIMENTS.items()]
@@ -281,6 +305,8 @@ def main(argv: list[str] | None = None) -> None:
         elif args.name == "compare":
             if args.plot:
                 plot(rest, args.plot, args.out / "compare.png")
+            if args.probe:
+                plot_probes(rest, args.out / "probes.png")
             print(table(compare(rest, None if args.plot else args.out / "compare.png"), COMPARED))
         elif args.name == "publish":
             page, publisher = HERE / "docs/results.md", HERE / "docs/publish.py"

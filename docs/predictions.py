@@ -38,7 +38,8 @@ def draw_row(ax: Any, y: int, script: str, found: Any) -> None:
     guesses = [
         cell.items[0]
         for name, cell in cells.items()
-        if name.startswith(("next token", "head", "rollout")) and cell.items
+        if name.startswith(("next token", "head")) or "teacher-forced" in name
+        if cell.items
     ]
     for x, item in enumerate(guesses):
         box(ax, x, y, 1, shown(item), item.share)
@@ -49,7 +50,7 @@ def draw_row(ax: Any, y: int, script: str, found: Any) -> None:
         box(ax, 1, y, 11, "{ " + " ".join(map(shown, bag.items[:7])) + " }", 0.5)
     if script == "ncp":
         box(ax, 1, y, 3, "", 0.3)
-        ax.text(4.3, y, "codes " + " ".join(item.text for item in cells["its codes"].items), va="center", size=10)
+        ax.text(4.3, y, "codes " + " ".join(item.text for item in cells["codes"].items), va="center", size=10)
 
 
 def main(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""`python reproduce.py publish`: draws the tables and pictures of results.md from its data file."""
+"""`python reproduce.py publish`: draws the tables and pictures of the results from their data file."""
 
 import json
 import math
@@ -9,12 +9,18 @@ from pathlib import Path
 from nanofuture.base.errors import notice
 from nanofuture.config import Config
 from nanofuture.lab.experiment import Experiment
+from nanofuture.lab.plots import draw
 from nanofuture.lab.report import Row, table
-from nanofuture.lab.results import VERDICTS, draw, tabulate, verdicts
+from nanofuture.lab.results import VERDICTS, tabulate, verdicts
+
+INTRODUCTION = """# Every experiment's table
+
+`python reproduce.py publish` writes this page from [the data file](metrics.jsonl).
+[The results](../results.md) explain each experiment. ± is the standard deviation over seeds."""
 
 
 def data_file(page: Path) -> Path:
-    return page.with_suffix("") / "figures.jsonl"
+    return page.with_suffix("") / "metrics.jsonl"
 
 
 def read(page: Path) -> dict[str, list[Row]]:
@@ -32,23 +38,25 @@ def _compact(markdown: str) -> str:
 
 
 def filled(text: str, experiments: dict[str, Experiment], results: dict[str, list[Row]]) -> str:
-    """The page, with a fresh table between each `<!-- NAME -->` and its `<!-- end -->`."""
-    tables = {name: tabulate(experiments[name], rows) for name, rows in results.items()}
+    """The page, with a fresh table of verdicts between its two marks."""
     judged = [
         row | {"command": f"[`{name}`](#{name})"}
         for name, experiment in experiments.items()
         if name in results
         for row in verdicts(experiment, results[name])
     ]
-    beyond = {"verdict": "not testable at this size", "command": "[at full size](claims.md)"}
-    judged += [{"claim": text, "published": was} | beyond for e in experiments.values() for text, was in e.untestable]
-    tables["verdicts"] = table(judged, VERDICTS | {"`reproduce.py`": "{command}"})
-    for name, markdown in tables.items():
-        before, start, rest = text.partition(f"<!-- {name} -->\n")
-        _, end, after = rest.partition("<!-- end -->")
-        Config.require(start and end, f"the page has no <!-- {name} --> and <!-- end --> to put that table between")
-        text = f"{before}{start}{_compact(markdown)}\n{end}{after}"
-    return text
+    before, start, rest = text.partition("<!-- verdicts -->\n")
+    _, end, after = rest.partition("<!-- end -->")
+    Config.require(start and end, "the page has no <!-- verdicts --> and <!-- end --> to put the table between")
+    return f"{before}{start}{_compact(table(judged, VERDICTS | {'experiment': '{command}'}))}\n{end}{after}"
+
+
+def every_table(experiments: dict[str, Experiment], results: dict[str, list[Row]]) -> str:
+    parts = [INTRODUCTION]
+    for name in filter(results.__contains__, experiments):
+        picture = f"![The plot of {name}, with every seed]({name}.png)"
+        parts += [f"## {name}", _compact(tabulate(experiments[name], results[name])), picture]
+    return "\n\n".join(parts) + "\n"
 
 
 def publish(experiments: dict[str, Experiment], names: list[str], out: Path, page: Path, order: Sequence[str]) -> None:
@@ -66,6 +74,7 @@ def publish(experiments: dict[str, Experiment], names: list[str], out: Path, pag
     data.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
     results = read(page)
     page.write_text(filled(page.read_text(encoding="utf-8"), experiments, results), encoding="utf-8")
+    data.with_name("README.md").write_text(every_table(experiments, results), encoding="utf-8")
     notice(f"wrote {data} and {page}")
     for name in names or results:
         draw(experiments[name], results[name], data.with_name(f"{name}.png"), order)

@@ -20,7 +20,7 @@ others start as one learned vector, the mask, and slot j comes out as the guess 
     z_t, h_t    the target's state before its last block, and its output; [a; b] joins two vectors
     p           the softmax of the logits that the target's own head makes from a state
     w, gamma    a guess only counts if all before it were right, so the early ones weigh more; gamma says how much
-    E_t         the mean over N positions of each row, drawn at random
+    E_t         the mean over N positions of each sequence, drawn at random
     B, T, D, C  sequences in a batch, positions in one, the model's width, and the channels in one attention head
 
 With an NCP run, --concept-gate also adds g norm(c^) to every slot in every layer. c^ is what the concept module made
@@ -44,7 +44,7 @@ import nanofuture as nf
 class Config(nf.Config):
     block_tokens: int = nf.flag(7, "K, the tokens that one pass guesses", least=1)
     draft_layers: int = nf.flag(1, "layers in the drafter", least=1)
-    anchors: int = nf.flag(24, "N, the blocks trained in each row", least=1)
+    anchors: int = nf.flag(24, "N, the blocks trained in each sequence", least=1)
     gamma: float = nf.flag(4.0, "a guess weighs 1/e as much as the one this many places before it", least=0.01)
     concept_gate: bool = nf.flag(False, "let the drafter read the concepts of an NCP run")
     target_script: str | None = nf.flag(None, "the target's script, with its own flags; unset: those of --init-from")
@@ -117,7 +117,7 @@ class Layer(nn.Module):
 
 
 def at(x: Tensor, t: Tensor) -> Tensor:
-    """Each row of x, (B, T, ...), at its own positions t, (B, N). The result is (B, N, ...)."""
+    """Each sequence of x, (B, T, ...), at its own positions t, (B, N). The result is (B, N, ...)."""
     rows = torch.arange(len(x), device=x.device)[:, None]  # (B, 1)
     return x[rows, t]
 
@@ -141,12 +141,12 @@ class BlockDrafter(nf.Objective):
         self.draft_norm = nf.RMSNorm(D)
 
     def guess(self, states: nf.States, next_tokens: Tensor, t: Tensor, cache: nf.Cache | None = None) -> Tensor:
-        """s, (B, N, K, D), for the N blocks of each row that follow positions t, (B, N). next_tokens is x_{t+1}."""
+        """s, (B, N, K, D), for each sequence's N blocks, after positions t, (B, N). next_tokens is x_{t+1}."""
         (B, T, D), N, K = states["h"].shape, t.size(1), self.cfg.block_tokens
         z = F.rms_norm(states["z"], (D,), eps=1e-6)  # to h's scale, so that neither drowns the other
         context = self.context_norm(self.W_c(torch.cat([z, states["h"]], dim=-1)))  # c, (B, T, D)
 
-        # All of a row's blocks are laid end to end, in S = N (K+1) slots.
+        # All of a sequence's blocks are laid end to end, in S = N (K+1) slots.
         anchor = F.rms_norm(self.lm.embed(at(next_tokens, t)), (D,), eps=1e-6)  # e_{t+1}, (B, N, D)
         masks = self.mask.expand(B, N, K, D)
         x = torch.cat([anchor[:, :, None], masks], dim=2).flatten(1, 2)  # (B, S, D)
@@ -178,7 +178,7 @@ class BlockDrafter(nf.Objective):
         cfg = self.cfg
         states = self.lm.states(batch.inputs)  # each (B, T, D)
 
-        # A block after every position would cost K+1 times a row, so draw N from those that have a token to guess.
+        # A block after every position would cost K+1 sequences, so draw N from those that have a token to guess.
         noise = batch.random() + batch.valid(2)  # (B, T); the 1 that a valid position gets ranks it above all others
         t = noise.topk(min(cfg.anchors, noise.size(1))).indices  # (B, N)
         s = self.guess(states, batch.input_ahead(1), t)  # (B, N, K, D)

@@ -28,17 +28,17 @@ NEXT_TOPIC = STAY * np.eye(TOPICS) + (1 - STAY) / (TOPICS - 1) * (1 - np.eye(TOP
 WORD = ON_TOPIC / WORDS_IN_A_TOPIC * np.eye(TOPICS).repeat(WORDS_IN_A_TOPIC, 1) + (1 - ON_TOPIC) / len(WORDS)
 
 
-def draw(rows: int, n: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Sequences of n words: each word's topic, and its index in WORDS. Both are (rows, n)."""
+def draw(B: int, n: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Sequences of n words: each word's topic, and its index in WORDS. Both are (B, n)."""
     rng = np.random.RandomState(seed)
-    moves = np.where(rng.rand(rows, n) < STAY, 0, rng.randint(1, TOPICS, (rows, n)))
-    topics = (rng.randint(TOPICS, size=(rows, 1)) + moves.cumsum(1)) % TOPICS
-    own = WORDS_IN_A_TOPIC * topics + rng.randint(WORDS_IN_A_TOPIC, size=(rows, n))
-    return topics, np.where(rng.rand(rows, n) < ON_TOPIC, own, rng.randint(len(WORDS), size=(rows, n)))
+    moves = np.where(rng.rand(B, n) < STAY, 0, rng.randint(1, TOPICS, (B, n)))
+    topics = (rng.randint(TOPICS, size=(B, 1)) + moves.cumsum(1)) % TOPICS
+    own = WORDS_IN_A_TOPIC * topics + rng.randint(WORDS_IN_A_TOPIC, size=(B, n))
+    return topics, np.where(rng.rand(B, n) < ON_TOPIC, own, rng.randint(len(WORDS), size=(B, n)))
 
 
 def spelled(words: np.ndarray) -> Tensor:
-    """The bytes of words, (rows, n), as tokens, (rows, 4 n)."""
+    """The bytes of words, (B, n), as tokens, (B, 4 n)."""
     return torch.tensor([list(word.encode()) for word in WORDS])[words].flatten(1)
 
 
@@ -49,10 +49,10 @@ def text() -> str:
 
 
 def ideal_beliefs(words: np.ndarray) -> np.ndarray:
-    """p(a word's topic | the words up to it), by Bayes' rule, (rows, n, TOPICS). No probe can know more."""
+    """p(a word's topic | the words up to it), by Bayes' rule, (B, n, TOPICS). No probe can know more."""
     prior, beliefs = np.full((len(words), TOPICS), 1 / TOPICS), []
     for word in words.T:
-        joint = prior * WORD[:, word].T  # (rows, TOPICS)
+        joint = prior * WORD[:, word].T  # (B, TOPICS)
         beliefs.append(joint / joint.sum(1, keepdims=True))
         prior = beliefs[-1] @ NEXT_TOPIC
     return np.stack(beliefs, axis=1)
@@ -69,10 +69,10 @@ def information(a: Tensor, b: Tensor) -> float:
 
 
 @torch.no_grad()
-def measure(model: Any, rows: int = 1024) -> dict[str, float]:
+def measure(model: Any, B: int = 1024) -> dict[str, float]:
     """What a model of bytes knows about the topic, on fresh sequences that begin with a whole word."""
-    word_topics, words = draw(rows, model.cfg.seq_len // 4, seed=1)
-    tokens, topics = spelled(words), torch.from_numpy(word_topics)  # (rows, T), and (rows, T / 4)
+    word_topics, words = draw(B, model.cfg.seq_len // 4, seed=1)
+    tokens, topics = spelled(words), torch.from_numpy(word_topics)  # (B, T), and (B, T / 4)
     states = model.lm.states(tokens)
 
     # Inside a word, after its first three tokens, the next token does not depend on the topic.
@@ -87,12 +87,12 @@ def measure(model: Any, rows: int = 1024) -> dict[str, float]:
     # From the end of each word, a rollout reads the next two words, and predicts the first letter of the third.
     rollout = [state for _, state in zip(range(8), model.draft(states, lambda k: nf.shift(tokens, k)))]
     if len(rollout) == 8:
-        logits = model.lm.head(rollout[-1][:, 3:-9:4])  # (rows, T / 4 - 3, V)
+        logits = model.lm.head(rollout[-1][:, 3:-9:4])  # (B, T / 4 - 3, V)
         found["rollout"] = F.cross_entropy(logits.transpose(1, 2), tokens[:, 12::4]).item()
 
     if hasattr(model.lm, "quantiser") and model.cfg.concept_size == 4:  # each chunk is then one word
         _, c, _ = model.lm.states_and_concepts(tokens)
-        codes = torch.cat([model.lm.quantiser.distances(part).argmin(-1) for part in c.split(64)])  # (rows, T / 4, S)
+        codes = torch.cat([model.lm.quantiser.distances(part).argmin(-1) for part in c.split(64)])  # (B, T / 4, S)
         found["code_bits"] = max(information(code, topics) for code in codes.unbind(-1))
         found["beyond_word"] = found["code_bits"] - information(torch.from_numpy(words), topics)
     return found

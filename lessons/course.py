@@ -8,21 +8,21 @@ from typing import Any, TypeVar
 
 import matplotlib.pyplot as plt
 import torch
+from checks import outcome
+from IPython.display import Image
 
 import nanofuture as nf
 from nanofuture.lab.report import PALETTE
-from nanofuture.train.folder import RunFolder
-from nanofuture.train.settings import corpus_of
+from nanofuture.train.settings import completed, with_defaults
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path[:0] = [os.getcwd(), str(ROOT)]  # a lesson's own mine.py comes before one that is beside the scripts
+sys.path[:0] = [os.getcwd(), str(ROOT), str(ROOT / "examples")]  # a lesson's own mine.py comes first
 
 SEED = int(os.environ.get("LESSON_SEED", "0"))
-QUICK = "LESSON_QUICK" in os.environ  # as in the tests: every line runs, but no model has time to learn
-# A model of Python's source that trains in under a minute.
-SMALL = dict(layers=2, width=64, ffn=192, seq_len=64, batch_size=16, steps=300, eval_every=0, eval_tokens=2**14)
+QUICK = "LESSON_QUICK" in os.environ  # for tests and grading: every line runs, but no model has time to learn
+# A model of text that trains in under a minute.
+SMALL = dict(layers=2, width=64, ffn=192, seq_len=64, batch_size=16, steps=300)
 M = TypeVar("M", bound=nf.Objective)
-checks: dict[str, Callable[[], None]] = {}
 
 torch.manual_seed(SEED)
 plt.rcParams.update({"figure.figsize": (7, 3), "figure.dpi": 80, "figure.constrained_layout.use": True})
@@ -30,26 +30,28 @@ plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "lege
 plt.rc("axes", prop_cycle=plt.cycler(color=PALETTE))
 
 
-def train(cls: type[M], **flags: Any) -> M:
-    """`python SCRIPT --flag value ...`, on the CPU. The run's folder is the result's `cfg.out`."""
-    if QUICK:
-        flags |= dict(steps=2, eval_tokens=256)
-    return nf.train(cls, **dict(seed=SEED, device="cpu") | flags)
+def _flags(flags: dict[str, Any]) -> dict[str, Any]:
+    return dict(seed=SEED, device="cpu") | flags | (dict(steps=2, eval_tokens=256) if QUICK else {})
 
 
-def held_out(model: nf.Objective, rows: int) -> nf.Batch:
-    """A few rows that the model was not trained on."""
-    return next(corpus_of(model.cfg).validation(model.cfg, rows * model.cfg.seq_len))
+def setup(script: type[nf.Objective], **flags: Any) -> tuple[Any, nf.Corpus]:
+    """The settings and the data that `python SCRIPT --flag value ...` would use. Nothing is trained."""
+    return completed(script, with_defaults(script, _flags(flags)))
 
 
-def logged(model: nf.Objective, key: str) -> tuple[list[int], list[float]]:
-    """The steps at which its run logged `key`, and the values."""
-    lines = [line for line in RunFolder(str(model.cfg.out)).lines() if key in line]
-    return [line["step"] for line in lines], [line[key] for line in lines]
+def train(script: type[M], **flags: Any) -> M:
+    """`python SCRIPT --flag value ...`, on the CPU."""
+    return nf.train(script, **_flags(flags))
 
 
-def last(model: nf.Objective, key: str) -> float:
-    return logged(model, key)[1][-1]
+def held_out(data: nf.Corpus, cfg: nf.Config, sequences: int) -> nf.Batch:
+    """A batch that training never sees."""
+    parts = list(data.validation(cfg, sequences * cfg.seq_len))
+    return parts[0] if len(parts) == 1 else nf.Batch.of(torch.cat([part.tokens for part in parts]))
+
+
+def diagram(name: str) -> Image:
+    return Image(ROOT / f"docs/diagrams/{name}.png", alt=f"The parts and losses of {name}.py")
 
 
 def expect(seen: object, statement: str) -> None:
@@ -57,14 +59,6 @@ def expect(seen: object, statement: str) -> None:
     print(f"✓ {statement}" if seen else f"✗ Not on this run: {statement}")
 
 
-def check(exercise: Callable[[], None]) -> None:
-    """Runs an exercise's check, and says how it went."""
-    checks[exercise.__name__] = exercise
-    try:
-        exercise()
-    except NotImplementedError:
-        print("Not tried yet.")
-    except AssertionError as error:
-        print(f"Not yet. {error}")
-    else:
-        print("Right.")
+def check(answer: Callable[..., Any]) -> None:
+    """Tries your function on new random inputs, and says how it went."""
+    print(outcome(answer.__name__, answer))

@@ -1,7 +1,7 @@
 """Runs lessons from top to bottom, and fails if one says something that its run did not show.
 
 python lessons/execute.py 1 3 --seed 7     lessons 1 and 3, on another seed
-python lessons/execute.py --save           all six, keeping their outputs for those who only read
+python lessons/execute.py --save           all of them, keeping their outputs for those who only read
 """
 
 import argparse
@@ -19,19 +19,16 @@ HERE = Path(__file__).resolve().parent
 LESSONS = {int(path.name[0]): path for path in sorted(HERE.glob("*.ipynb"))}
 
 
-def execute(number: int, then: str = "", **variables: str) -> Any:
-    """The notebook with its outputs, and with `then` as one more cell. Its runs go to a folder that is thrown away."""
-    notebook = nbformat.read(LESSONS[number], as_version=4)
-    if then:
-        notebook.cells.append(nbformat.v4.new_code_cell(then))
+def execute(notebook: Any, variables: dict[str, str], **options: Any) -> None:
+    """Fills in its outputs. What it writes goes to a folder that is thrown away. `options` are nbclient's."""
     with tempfile.TemporaryDirectory() as folder:
         path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
-        client = NotebookClient(notebook, record_timing=False, coalesce_streams=True)
-        return client.execute(cwd=folder, env=os.environ | variables | {"PYTHONPATH": path})
+        client = NotebookClient(notebook, kernel_name="python3", record_timing=False, coalesce_streams=True, **options)
+        client.execute(cwd=folder, env=os.environ | {"PYTHONPATH": path} | variables)
 
 
-def printed(notebook: Any) -> list[str]:
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+def printed(cells: list[Any]) -> list[str]:
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
     return [line for output in outputs if output.get("name") == "stdout" for line in output.text.splitlines()]
 
 
@@ -55,8 +52,9 @@ def main() -> None:
         parser.error(f"there is no lesson {min(unknown)}")
     for number in args.lessons or LESSONS:
         started = time.perf_counter()
-        notebook = execute(number, LESSON_SEED=str(args.seed))
-        statements = [line for line in printed(notebook) if line.startswith(("✓ ", "✗ "))]
+        notebook = nbformat.read(LESSONS[number], as_version=4)
+        execute(notebook, dict(LESSON_SEED=str(args.seed)))
+        statements = [line for line in printed(notebook.cells) if line.startswith(("✓ ", "✗ "))]
         print(f"{LESSONS[number].name}, {time.perf_counter() - started:.0f} s", *statements, sep="\n  ", flush=True)
         failed |= any(line.startswith("✗") for line in statements)
         if args.save:

@@ -1,12 +1,12 @@
 """A batch of tokens, and which of its positions have a target k steps ahead.
 
 nanoGPT's get_batch returns x and y, where y is x moved by one token. Objectives here look further ahead, so a
-Batch keeps the whole rows: B rows of T+1 tokens. `batch.inputs` is nanoGPT's x, and `batch.ahead(1)` is its y.
+Batch keeps B whole sequences of T+1 tokens. `batch.inputs` is nanoGPT's x, and `batch.ahead(1)` is its y.
 
     tokens      a  b  c  $  d  e        $ is end-of-text, and T = 5
     inputs      a  b  c  $  d
     ahead(2)    c  $  d  e  ?
-    valid(2)    1  1  0  0  0           d and e belong to another document, and ? is beyond the row
+    valid(2)    1  1  0  0  0           d and e belong to another document, and ? is beyond the sequence
 """
 
 from collections.abc import Sequence
@@ -36,12 +36,12 @@ def look_ahead(x: Tensor, k: int | Tensor) -> Tensor:
 
 
 def shares(valid: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each position's weight, (B, T), in a mean over its row's valid positions and then over the rows.
+    """Each position's weight, (B, T), in a mean over its sequence's valid positions, then over the sequences.
 
-    Every row weighs the same, so the loss does not depend on how a batch is cut into micro-batches.
+    Every sequence weighs the same, so the loss does not depend on how a batch is cut into micro-batches.
     """
     dtype = torch.promote_types(dtype, torch.float32)  # bf16 is too coarse for a long sum
-    count = valid.sum(1, keepdim=True).clamp(min=1)  # (B, 1); a row with no valid position adds zero
+    count = valid.sum(1, keepdim=True).clamp(min=1)  # (B, 1); a sequence with no valid position adds 0
     return valid.to(dtype) / (count * len(valid))
 
 
@@ -61,21 +61,21 @@ def _send(x: Tensor, device: torch.device | str) -> Tensor:
 @dataclass(frozen=True)
 class Batch:
     tokens: Tensor  # (B, T+1)
-    document: Tensor  # (B, T+1): which of its row's documents a token is in: 0, 1, ...
+    document: Tensor  # (B, T+1): which of its sequence's documents a token is in: 0, 1, ...
     scored: Tensor  # (B, T+1): False on padding, and on the question of a puzzle (--data star-2-4), which is only read
-    seeds: Sequence[tuple[int, ...]]  # one for each row, for `random`
+    seeds: Sequence[tuple[int, ...]]  # one for each sequence, for `random`
     labels: Tensor | None = None  # (B, T+1): what is predicted in place of each token, on a task such as --data a5-4
 
     @staticmethod
     def of(
         tokens: Tensor, eot: int = -1, scored: Tensor | None = None, seeds: Sequence[tuple[int, ...]] | None = None
     ) -> "Batch":
-        """The batch of these rows. `eot` is the id of end-of-text, which is the last token of its document."""
+        """The batch of these sequences. `eot` is the id of end-of-text, which is the last token of its document."""
         ends = (tokens == eot).long()
         document = ends.cumsum(1) - ends  # how many documents ended before this token
         if scored is None:
             scored = torch.ones_like(tokens, dtype=torch.bool)
-        return Batch(tokens, document, scored, seeds or [(row,) for row in range(len(tokens))])
+        return Batch(tokens, document, scored, seeds or [(sequence,) for sequence in range(len(tokens))])
 
     @property
     def inputs(self) -> Tensor:
@@ -102,21 +102,21 @@ class Batch:
         scored = self.scored[:, 1:]  # position t is scored if its next token is
         if isinstance(k, Tensor):
             t, document, scored = t[:, None], document[..., None], scored[..., None]
-        in_row = t + k <= T
+        in_sequence = t + k <= T
         in_document = look_ahead(self.document, k) == document
-        valid = in_row & (in_document | (k == 1))  # the next token is a target even across documents, as in nanoGPT
+        valid = in_sequence & (in_document | (k == 1))  # x_{t+1} is a target even across documents, as in nanoGPT
         if prompt:
             return valid
         return valid & scored & look_ahead(self.scored, k)
 
     def random(self) -> Tensor:
-        """Uniform noise in [0, 1), (B, T). It belongs to the row, so resuming or splitting a batch cannot change it."""
+        """Uniform noise in [0, 1), (B, T). It belongs to the sequence, so resuming or splitting cannot change it."""
         T = self.tokens.size(1) - 1
-        rows = [np.random.default_rng(seed).random(T, np.float32) for seed in self.seeds]
-        return _send(torch.from_numpy(np.stack(rows)), self.tokens.device)
+        sequences = [np.random.default_rng(seed).random(T, np.float32) for seed in self.seeds]
+        return _send(torch.from_numpy(np.stack(sequences)), self.tokens.device)
 
     def reversed(self) -> "Batch":
-        """The same rows, right to left."""
+        """The same sequences, right to left."""
         return Batch(self.tokens.flip(1), self.document.flip(1), self.scored.flip(1), self.seeds)
 
     def to(self, device: torch.device | str) -> "Batch":
@@ -127,9 +127,9 @@ class Batch:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def __getitem__(self, rows: slice) -> "Batch":
-        labels = None if self.labels is None else self.labels[rows]
-        return Batch(self.tokens[rows], self.document[rows], self.scored[rows], self.seeds[rows], labels)
+    def __getitem__(self, part: slice) -> "Batch":
+        labels = None if self.labels is None else self.labels[part]
+        return Batch(self.tokens[part], self.document[part], self.scored[part], self.seeds[part], labels)
 
-    def split(self, rows: int) -> list["Batch"]:
-        return [self[start : start + rows] for start in range(0, len(self), rows)]
+    def split(self, size: int) -> list["Batch"]:
+        return [self[start : start + size] for start in range(0, len(self), size)]

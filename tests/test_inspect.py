@@ -1,5 +1,6 @@
 """`inspect`, against a model that is run on one prefix at a time."""
 
+import html
 import json
 import math
 import re
@@ -44,7 +45,7 @@ def test_no_guess_reads_the_future(cls, flags, text):
     whole, changed = nf.inspect(model, TEXT), nf.inspect(model, TEXT[:12] + "WXYZ")
     assert len(whole.panels) > 1 or cls.inspect is nf.Objective.inspect or flags.get("future_tokens") == 1
     for ours, theirs in zip(whole.panels, changed.panels, strict=True):
-        assert len(ours.cells) == 16
+        assert len(ours.cells) == 16 and html.escape(ours.explanation) in whole.html() and ours.explanation
         for a, b in zip(ours.cells[:8], theirs.cells):
             assert [(i.text, i.share) for i in a.items] == [(i.text, pytest.approx(i.share)) for i in b.items]
     for short in ("x", "abcd"):
@@ -74,7 +75,7 @@ def test_the_rollout_and_its_drift(script, text):
     for i in range(1, 5):
         h_hat, cell = (
             model.dynamics(h_hat, model.lm.embed.weight[ord(TEXT[5 + i])]),
-            panel(found, f"rollout, fed {i}")[5],
+            panel(found, f"{i + 1} tokens ahead")[5],
         )
         holds(cell, model.lm.head(h_hat), TEXT[6 + i])
         assert cell.figures["drift"] == pytest.approx(math.dist(h_hat, h[5 + i]) / math.hypot(*h[5 + i]), rel=1e-3)
@@ -93,6 +94,19 @@ def test_the_window_and_the_upper_latent(text):
     assert {item.text: item.share for item in window[1].items} == pytest.approx({"d": 3 / 7, "e": 4 / 7})
     errors = [math.dist(x, u[8]) / 4 for x in (model.upper_dynamics(u[5]), u[5])]  # a normed u is sqrt(16) long
     assert list(panel(found, "upper")[5].figures.values()) == pytest.approx(errors, rel=1e-3)
+
+    candidates = []
+    for row, spelled in other_rows(model):
+        others = model.swa(model.lm.states(row.inputs)["h"])[0]
+        for s in range(len(others) - 3):
+            if "\0" not in spelled[s : s + 4]:
+                candidates.append((math.dist(model.upper_dynamics(u[5]), others[s + 3]), spelled[s + 1 : s + 4]))
+    cell = panel(found, "upper")[5]
+    assert cell.true == [TEXT[6:9]] and [item.text for item in cell.items] == nearest_three(candidates)
+
+
+def nearest_three(candidates):
+    return [*dict.fromkeys(text for _, text in sorted(candidates))][:3]
 
 
 @torch.no_grad()
@@ -120,9 +134,7 @@ def test_the_nearest_summary(text):
             passage = re.sub("\0.*", "<end>", spelled[s + 2 :], flags=re.DOTALL)
             candidates.append((math.dist(A, model.teacher.summary(row)[0, s]), passage))
     cell = panel(nf.inspect(model, TEXT), "summary")[5]
-    assert cell.true == [TEXT[7:]] and [item.text for item in cell.items] == [
-        text for _, text in sorted(candidates)[:3]
-    ]
+    assert cell.true == [TEXT[7:]] and [item.text for item in cell.items] == nearest_three(candidates)
 
 
 @torch.no_grad()
@@ -135,17 +147,19 @@ def test_chunks_and_their_codes(text):
     books, found = model.lm.quantiser.codebooks, nf.inspect(model, TEXT)
     _, c, c_hat = model.lm.states_and_concepts(ids(TEXT))
     for t in range(15):
-        m, cell = (t + 1) // 4, panel(found, "its codes")[t]
-        assert panel(found, "next token's")[t].true == [TEXT[4 * m : 4 * m + 4]]
+        m, cell = (t + 1) // 4, panel(found, "codes")[t]
+        assert panel(found, "predicted concept")[t].true == [TEXT[4 * m : 4 * m + 4]]
         assert list(map(int, cell.true)) == codes(c[0, m])
         assert [int(item.text) for item in cell.items] == (codes(c_hat[0, m - 1]) if m else [])
-    shared = {}
+    shared, candidates = {}, []
     for row, spelled in other_rows(model):
         for m, other in enumerate(model.lm.states_and_concepts(row.inputs)[1][0]):
             chunk = spelled[4 * m : 4 * m + 4].replace("\0", "<end>")
+            candidates.append((math.dist(c_hat[0, 1], other), chunk))
             share = sum(a == b for a, b in zip(codes(other), codes(c[0, 2]))) / 2
             shared[chunk] = max(shared.get(chunk, 0), share)
-    alike = panel(found, "held-out")[8].items
+    assert [item.text for item in panel(found, "predicted concept")[8].items] == nearest_three(candidates)
+    alike = panel(found, "chunks with")[8].items
     assert (
         alike and all(0 < item.share == shared[item.text] for item in alike) and alike[0].share == max(shared.values())
     )
@@ -248,7 +262,7 @@ def test_the_page_in_a_browser(browser, text, tmp_path):
     for key, position in [("ArrowRight", 10), ("End", len(hilp.tokens) - 1), ("Home", 0), ("ArrowLeft", 0)]:
         page.keyboard.press(key)
         assert showing() == position
-    page.locator("section:visible article", has_text="rollout, fed 2").hover()
+    page.locator("section:visible article", has_text="3 tokens ahead (teacher").hover()
     assert page.locator("#text .about").all_text_contents() == ["c"]
     for width in (400, 1280, 1920):
         page.set_viewport_size({"width": width, "height": 720})

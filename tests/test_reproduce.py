@@ -141,7 +141,7 @@ def test_each_row_is_judged_against_the_first_of_its_own_setting():
         ("code, equal FLOPs", "NCP"): [2.0, 2.1, 2.2, 2.3, 2.5],
     }
     results = [
-        {"setting": setting, "row": row, "bits per byte": values, "% over the first row": [0.0] * 5, "steps": 7}
+        {"setting": setting, "row": row, "bits per byte": values, "% over the baseline": [0.0] * 5, "steps": 7}
         for (setting, row), values in bits.items()
     ]
     lines = tabulate(reproduce.EXPERIMENTS["text"], results).splitlines()[2:]
@@ -152,7 +152,7 @@ def test_each_row_is_judged_against_the_first_of_its_own_setting():
         ["7", "+1.020 [+0.964, +1.076]", "worse"],
     ]
     (judged,) = verdicts(reproduce.EXPERIMENTS["text"], results)
-    assert judged["measured"] == "bits per byte (code, equal tokens): NCP less NTP"
+    assert judged["measured"] == "bits per byte, NCP − NTP"
 
 
 @pytest.mark.parametrize(
@@ -178,6 +178,8 @@ publishing = SimpleNamespace(**runpy.run_path(str(PAGE.with_name("publish.py")))
 def test_the_results_page_shows_its_data_file():
     text, results = PAGE.read_text(encoding="utf-8"), publishing.read(PAGE)
     assert publishing.filled(text, reproduce.EXPERIMENTS, results) == text
+    tables = publishing.data_file(PAGE).with_name("README.md").read_text(encoding="utf-8")
+    assert publishing.every_table(reproduce.EXPERIMENTS, results) == tables
 
 
 def test_publish_replaces_an_experiment_and_its_verdicts(tmp_path):
@@ -187,13 +189,15 @@ def test_publish_replaces_an_experiment_and_its_verdicts(tmp_path):
         row |= {"bits per byte": bits, "runs": [str(tmp_path)]}
     (tmp_path / "combine.json").write_text(json.dumps(rows))
     publishing.publish(reproduce.EXPERIMENTS, ["combine"], tmp_path, page, [])
-    assert "| -0.980 [-1.036, -0.924] | holds |" in page.read_text(encoding="utf-8")
+    assert "| -0.980 [-1.036, -0.924] in bits per byte, glu_cross − concat | holds |" in page.read_text(
+        encoding="utf-8"
+    )
     assert [row["bits per byte"] for row in publishing.read(page)["combine"]] == [row["bits per byte"] for row in rows]
     assert str(tmp_path) not in publishing.data_file(page).read_text()
 
 
-@pytest.mark.parametrize(("mtp", "verdict"), [(0.49, "holds"), (0.1, "none: the baseline is below chance")])
-def test_a_baseline_below_chance_gives_no_verdict(mtp, verdict):
-    rows = {"MTP": [mtp] * 3, "NextLat": [0.98, 0.99, 1.0]}
+@pytest.mark.parametrize(("ntp", "verdict"), [(0.49, "holds"), (0.1, "none: the baseline is below chance")])
+def test_a_baseline_below_chance_gives_no_verdict(ntp, verdict):
+    rows = {"NTP": [ntp] * 3, "NextLat": [0.98, 0.99, 1.0]}
     results = [{"setting": "G(2,6)", "row": row, "accuracy": values, "chance": 0.5} for row, values in rows.items()]
-    assert [row["verdict"] for row in verdicts(reproduce.EXPERIMENTS["star-long"], results)] == [verdict]
+    assert verdicts(reproduce.EXPERIMENTS["star-edges"], results)[-1]["verdict"] == verdict

@@ -55,6 +55,23 @@ def test_how_many_labels_there_are(data, labels):
     assert len(set("".join(examples(data)[0])) - {"/", "="}) == labels
 
 
+def test_a_token_for_each_edge_spells_the_same_graphs():
+    (cfg, corpus), (plain_cfg, plain) = (plan(NTP, dict(data=f"star-3-4-12{end}")) for end in ("-edges", ""))
+    batch = corpus.batch(cfg, 5)
+    spelled = [corpus.tokenizer.decode(row[:-1]) for row in batch.tokens.tolist()]
+    assert [text.replace(" ", "") for text in spelled] == texts([plain.batch(plain_cfg, 5)])
+    assert batch.inputs.size(1) == 9 + 4 + 4 and batch.valid(1).sum(1).tolist() == [5] * len(batch)
+
+    model, question = (
+        build(NTP, data=cfg.data, tokenizer=cfg.tokenizer, vocab_size=cfg.vocab_size, seq_len=17),
+        spelled[0],
+    )
+    found = nf.inspect(model.eval(), question.replace(" ", "")[:-4])
+    p = model.lm(batch.inputs[:1])[0, 12].softmax(-1)
+    assert "".join(token.text for token in found.tokens) == question and found.graph.path == question[-4:]
+    assert found.panels[0].cells[12].nodes[question[-4]] == pytest.approx(p[batch.tokens[0, 13]].item(), rel=1e-3)
+
+
 def test_no_test_graph_is_trained_on():
     train, test = ({graph(text) for text in split} for split in examples("star-2-2", 60))
     assert len(train | test) == 8 * 7 * 6 // 2 and not train & test  # so few that every one is drawn

@@ -2,22 +2,13 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-
-from nextlat import NextLat
+from torch import Tensor, nn
 
 
-def spread(latents: Tensor) -> float:
-    centred = latents - latents.mean(0)  # (n, D)
-    return (centred.square().sum() / latents.square().sum()).item()
-
-
-def rollout_loss(model: NextLat, tokens: Tensor, d: int) -> Tensor:
-    h = model.lm.states(tokens)["h"]  # (B, T, D)
-    e = model.lm.embed(tokens)  # (B, T, D)
+def rollout_loss(dynamics: nn.Module, h: Tensor, e: Tensor, d: int) -> Tensor:
     h_hat, losses = h, []
     for i in range(1, d + 1):
-        h_hat = model.dynamics(h_hat[:, :-1], e[:, i:])  # each step loses the last position, (B, T-i, D)
+        h_hat = dynamics(h_hat[:, :-1], e[:, i:])  # each step loses the last position, (B, T-i, D)
         losses.append(F.smooth_l1_loss(h_hat, h[:, i:].detach()))
     return torch.stack(losses).mean()
 
@@ -26,3 +17,8 @@ def kl(h: Tensor, h_hat: Tensor, W: Tensor) -> Tensor:
     log_p = (h @ W.T).log_softmax(-1).detach()  # (n, V)
     log_q = (h_hat @ W.detach().T).log_softmax(-1)  # (n, V)
     return (log_p.exp() * (log_p - log_q)).sum(-1).mean()
+
+
+def inverse(table: Tensor, g: int) -> int:
+    identity = table[g].tolist().index(g)  # the one element that leaves g as it is
+    return table[g].tolist().index(identity)

@@ -1,23 +1,22 @@
 """Lesson 4's solutions."""
 
-import torch.nn.functional as F
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 
-def bag_loss(z: Tensor, upcoming: list[int]) -> Tensor:
-    return F.softplus(z).sum() - z[list(set(upcoming))].sum()
+def window_mean(h: Tensor, k: int) -> Tensor:
+    return torch.stack([h[:, max(t - k + 1, 0) : t + 1].mean(1) for t in range(h.size(1))], dim=1)
 
 
-def hand_over(c_hat: Tensor, k: int) -> Tensor:
-    B, M, D = c_hat.shape
-    result = c_hat.new_zeros(B, M * k, D)
-    for t in range(k - 1, M * k):  # chunk 0 is complete at its own last position, k - 1
-        complete = (t + 1) // k
-        result[:, t] = c_hat[:, complete - 1]
-    return result
+def reached(loss: Tensor, modules: dict[str, nn.Module]) -> set[str]:
+    names = set()
+    for name, module in modules.items():
+        gradients = torch.autograd.grad(loss, list(module.parameters()), retain_graph=True, allow_unused=True)
+        if any(gradient is not None for gradient in gradients):
+            names.add(name)
+    return names
 
 
-def mixture(scores: Tensor, codebooks: Tensor) -> Tensor:
-    weights = scores.softmax(-1)[..., None]  # (B, M, S, E, 1)
-    segments = (weights * codebooks).sum(3)  # (B, M, S, C)
-    return segments.flatten(2)
+def fraction_that_varies(latents: Tensor) -> float:
+    centred = latents - latents.mean(0)  # (n, D)
+    return (centred.square().sum() / latents.square().sum()).item()

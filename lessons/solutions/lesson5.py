@@ -1,20 +1,20 @@
 """Lesson 5's solutions."""
 
-import numpy as np
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor
 
 
-def acceptance(p: np.ndarray, q: np.ndarray) -> float:
-    return np.minimum(p, q).sum()
+def bag_loss(y: Tensor, upcoming: list[int]) -> Tensor:
+    return F.softplus(y).sum() - y[list(set(upcoming))].sum()
 
 
-def tempting_distribution(p: np.ndarray, q: np.ndarray) -> np.ndarray:
-    kept = np.minimum(p, q)
-    return kept + (1 - kept.sum()) * p  # a token that q favours has had its whole share already, and now gets more
+def best_bias(bags: Tensor) -> Tensor:
+    p = bags.mean(0)  # how often each token is in a bag, (V,)
+    return (p / (1 - p)).log()
 
 
-def best_length(a: float, cost: float) -> int:
-    def speed(K: int) -> float:
-        tokens = sum(a**i for i in range(K + 1))  # the model's own, and draft i if it and all before it are kept
-        return tokens / (1 + K * cost)
-
-    return max(range(17), key=speed)
+def summary_targets(teacher: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
+    states = teacher(tokens.flip(1)).flip(1)  # position t has read from the end down to x_t
+    return states[:, 2:]

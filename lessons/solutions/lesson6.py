@@ -1,29 +1,22 @@
 """Lesson 6's solutions."""
 
-import statistics
-
-import torch
-
-import nanofuture as nf
+import torch.nn.functional as F
+from torch import Tensor
 
 
-def unpaired_interval(ours: list[float], theirs: list[float]) -> tuple[float, float]:
-    """It spans zero: the luck that both rows share, which pairing cancels, now hides the difference."""
-    difference = statistics.mean(ours) - statistics.mean(theirs)
-    error = ((statistics.variance(ours) + statistics.variance(theirs)) / len(ours)) ** 0.5
-    return difference - 2.306 * error, difference + 2.306 * error
+def product_codes(c: Tensor, codebooks: Tensor) -> Tensor:
+    S, _, C = codebooks.shape
+    segments = c.view(-1, S, 1, C)
+    distances = (segments - codebooks).square().sum(-1)  # (n, S, E)
+    return distances.argmin(-1)
 
 
-def equal_steps(baseline: dict, row: dict) -> int:
-    one_step = row["flops"] / row["steps"]
-    return round(baseline["flops"] / one_step)
+def revive_loss(c: Tensor, codebook: Tensor) -> Tensor:
+    distances = (codebook[:, None] - c).square().sum(-1)  # (E, n)
+    nearest = c[distances.argmin(1)]  # (E, D)
+    return F.mse_loss(codebook, nearest.detach())
 
 
-def last_seen(batch: nf.Batch, farthest: int) -> torch.Tensor:
-    x, y = batch.inputs, batch.ahead(1)  # (B, T)
-    t = torch.arange(x.size(1), device=x.device)
-    found = torch.full_like(x, farthest)
-    for j in reversed(range(farthest)):  # the nearest comes last, so it stands
-        matches = (nf.shift(x, -j) == y) & (t >= j)  # the second test hides what wrapped round
-        found[matches] = j
-    return found
+def perplexity(codes: Tensor) -> float:
+    p = codes.unique(return_counts=True)[1] / len(codes)
+    return (-(p * p.log()).sum()).exp().item()

@@ -30,7 +30,7 @@ def eval_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
     parser.add_argument("--encoding", help="of the text files in --data; unset: utf-8")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--eval-tokens", type=int, default=0, help="score only about this many, evenly spread")
-    parser.add_argument("--micro-batch", type=int, help="rows in one forward pass; unset: the run's own")
+    parser.add_argument("--micro-batch", type=int, help="sequences in one forward pass; unset: the run's own")
     parser.add_argument("--prompts", type=int, default=16, help="decoded to count accepted drafts (default: 16)")
     group = parser.add_argument_group("lm-evaluation-harness")
     group.add_argument("--tasks", help="names, separated by commas")

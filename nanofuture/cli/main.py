@@ -92,7 +92,7 @@ def _train(cls: type[Objective], argv: list[str]) -> None:
         print_answers(model)
         notice("\nNext: " + command("inspect", cfg.out))
         return
-    print(f"validation: {line['val_bpb']:.4f} bits per byte, {line['val_loss']:.4f} nats a token\n")
+    print(f"validation: {line['val_bpb']:.4f} bits per byte, {line['val_loss']:.4f} nats/token\n")
     if is_smoke_test(cfg.size, cfg.data):
         data = ["--out", "data/fineweb", "--tokenizer", "cl100k_base" if cfg.vocab_size > 2**16 else "gpt2"]
         prepare = command("fineweb-edu", *data, "--max-tokens", SUGGESTED_TOKENS, script="data")

@@ -4,11 +4,9 @@ import json
 
 from nanofuture.base.errors import Parser
 from nanofuture.cli.opening import open_run
-from nanofuture.infer.probe import probe
+from nanofuture.infer.probe import AHEAD, TOKENS, probe
 from nanofuture.objective import Objective
 from nanofuture.train.settings import corpus_of
-
-AHEAD, TOKENS = 8, 2**16
 
 
 def probe_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
@@ -17,13 +15,7 @@ def probe_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None
     parser.add_argument("--tokens", type=int, default=TOKENS, help=f"to fit on, and to score (default: {TOKENS})")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     model, args = open_run(cls, parser, argv)
-    cfg, corpus = model.cfg, corpus_of(model.cfg)
-    ahead = args.ahead
-    if ahead is None:
-        ahead = min(AHEAD, cfg.seq_len, corpus.task.answer if hasattr(corpus, "task") else AHEAD)
-    cfg.require(1 <= ahead <= cfg.seq_len, f"--ahead must be between 1 and the context, {cfg.seq_len}")
-    cfg.require(args.tokens >= 1, "--tokens must be at least 1")
-    found = probe(model, corpus, ahead, args.tokens, args.head)
+    found = probe(model, corpus_of(model.cfg), args.ahead, args.tokens, args.head)
     if args.json:
         print(json.dumps(found))
         return

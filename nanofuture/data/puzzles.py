@@ -144,9 +144,9 @@ class A5(Task):
 
     kind, aligned, splits = "a5", True, ("long",)
     tiny = dict(
-        layers=2, width=96, ffn=192, heads=4, kv_heads=4, tie=False, zero_init=True, split_qkv=True,
-        batch_size=64, steps=4000, lr=1e-2, decay=0.3, weight_decay=0.1,
-        eval_every=500, eval_tokens=5000, save_every=1000,
+        layers=3, width=64, ffn=128, heads=4, kv_heads=4, split_qkv=True,
+        batch_size=128, steps=2400, lr=1e-2, decay=0.4, weight_decay=0.35,
+        eval_every=400, eval_tokens=5000, save_every=1000,
     )  # fmt: skip
 
     def __init__(self, length: int) -> None:

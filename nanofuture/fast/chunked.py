@@ -53,8 +53,8 @@ def weighted_sum(per_row: Callable[..., Tensor], logits: list[Tensor], copy: boo
     if not isinstance(losses, Tensor) or losses.shape not in ((n,), (n, 1)):  # a mean would broadcast in silence
         found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
         raise UserError(
-            f"{getattr(per_row, '__name__', 'the per-row loss')} returned {found} for {n} rows of logits; "
-            'it must return one loss a row: pass reduction="none", and sum over the vocabulary only'
+            f"{getattr(per_row, '__name__', 'the loss')} returned {found} for {n} positions' logits; "
+            'it must return one loss for each: pass reduction="none", and sum over the vocabulary only'
         )
     return (weights * losses.reshape(n)).sum()
 

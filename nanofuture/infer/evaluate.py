@@ -1,4 +1,4 @@
-"""Validation figures. docs/evaluation.md defines each."""
+"""Validation metrics. docs/evaluation.md defines each."""
 
 import itertools
 import math

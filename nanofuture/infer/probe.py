@@ -10,19 +10,27 @@ from torch import Tensor
 from nanofuture.base.errors import UserError
 from nanofuture.batch import Batch
 from nanofuture.data.corpus import Corpus
+from nanofuture.data.examples import TaskCorpus
 from nanofuture.infer.evaluate import evaluating
 from nanofuture.objective import Objective
 
+AHEAD, TOKENS = 8, 2**16
 STEPS, BATCH, LR = (
     400,
     512,
     0.1,
-)  # for each probe; the learning rate is for a width of 1, and falls with its square root
+)  # for each probe; LR is divided by the square root of the width
 
 
-def probe(model: Objective, corpus: Corpus, ahead: int, tokens: int, head: str = "ntp") -> dict[str, list[float]]:
+def probe(
+    model: Objective, corpus: Corpus, ahead: int | None = None, tokens: int = TOKENS, head: str = "ntp"
+) -> dict[str, list[float]]:
     """Each probe is fitted on about `tokens` of the training split, and scored on as many of the validation split."""
     cfg = model.cfg
+    if ahead is None:
+        ahead = min(AHEAD, cfg.seq_len, corpus.task.answer if isinstance(corpus, TaskCorpus) else AHEAD)
+    cfg.require(1 <= ahead <= cfg.seq_len, f"--ahead must be between 1 and the context, {cfg.seq_len}")
+    cfg.require(tokens >= 1, "--tokens must be at least 1")
     steps = range(math.ceil(tokens / cfg.batch_size / cfg.seq_len))
     training = (part for step in steps for part in corpus.batch(cfg, step).split(cfg.micro_batch))
     h, targets = _states_and_targets(model, head, training, ahead)
@@ -53,9 +61,7 @@ def _states_and_targets(model: Objective, head: str, batches: Iterable[Batch], K
 def linear_probe(x: Tensor, y: Tensor, test_x: Tensor, test_y: Tensor, classes: int) -> tuple[float, float]:
     """Fits a classifier from states x, (n, D), to labels y, (n,). Returns its accuracy and loss on the test pair."""
     std, mean = torch.std_mean(x.detach(), dim=0)
-    x, test_x = (
-        (v.detach() - mean) / std.clamp(min=1e-6) for v in (x, test_x)
-    )  # so one learning rate suits all models
+    x, test_x = ((v.detach() - mean) / std.clamp(min=1e-6) for v in (x, test_x))  # so that one LR suits every model
     return _scored(_fitted(x, y, classes), test_x, test_y)
 
 

@@ -1,4 +1,4 @@
-"""An experiment: rows of scripts over settings and seeds, the figures that they give, and the claims they test."""
+"""An experiment: scripts over settings and seeds, the metrics that they give, and the claims they test."""
 
 import itertools
 import shlex
@@ -9,13 +9,21 @@ from typing import Any, Literal
 from nanofuture.lab.report import Row
 from nanofuture.lab.trial import Trial, run_all
 
-Column = tuple[str, Callable[[Trial, Trial], float]]  # a format, and a figure from a trial and its seed's baseline
+Column = tuple[str, Callable[[Trial, Trial], float]]  # a format, and a metric from a trial and its seed's baseline
 Grid = dict[tuple[str, str], list[Trial]]  # by setting and row, one for each seed
 
 
 @dataclass
+class Curves:
+    x: str
+    y: str
+    lines: dict[str, Callable[[Trial], list[tuple[int, float]]]]  # by name; a single line needs none
+    by_method: bool = False  # a panel for each, with a line for each seed; otherwise a panel for each setting
+
+
+@dataclass
 class Claim:
-    """That `row` has a lower (or higher) figure in `column` than another row has, or than a number."""
+    """That `row` has a lower (or higher) value in `column` than another row has, or than a number."""
 
     text: str
     published: str
@@ -32,7 +40,7 @@ class Experiment:
     rows: dict[str, str]  # a label, and a script with its flags; the first is the baseline, whose folder is {baseline}
     settings: dict[str, str]  # a label, and flags for every row; {code} and {prose} are the two corpora
     columns: dict[str, Column]
-    plot: list[str] | tuple[str, str, Callable[[Trial], list[tuple[int, float]]]]  # columns, or x, y and a curve
+    plot: list[str] | Curves  # the columns to draw, or curves
     flags: str = ""  # for every run, unless --size is given
     scaled: dict[str, Any] = field(default_factory=dict)  # the fields that a --size above tiny changes
     equal_flops: tuple[str, ...] = ()  # settings in which each row gets the steps that the baseline's FLOPs buy
@@ -41,7 +49,6 @@ class Experiment:
     tuning_seeds: int = 1
     seeds: range = range(5)  # those that are reported; no default was chosen on them
     claims: Sequence[Claim] = ()
-    untestable: Sequence[tuple[str, str]] = ()  # claims, with the paper's figures, that need a far larger model
     ranked_by: str | None = None  # a column by which each row is judged against the first
     shows_cost: bool = False  # whether its table has each run's tokens and FLOPs
     tuned_by: str | None = None  # a column that tuning makes least; unset: it goes by the last validation
@@ -69,7 +76,8 @@ def carry_out(experiment: Experiment, grid: Grid, jobs: int) -> list[Row]:
         if trials[0].chance:
             result["chance"] = trials[0].chance
         result |= {name: [values[name] for values in seeds] for name in experiment.columns}
-        if isinstance(experiment.plot, tuple):
-            result["curves"] = [[] if trial.diverged() else experiment.plot[2](trial) for trial in trials]
+        if isinstance(experiment.plot, Curves):
+            lines = experiment.plot.lines.items()
+            result["curves"] = {name: [line(trial) for trial in trials if not trial.diverged()] for name, line in lines}
         results.append(result)
     return results

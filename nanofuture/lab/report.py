@@ -10,14 +10,28 @@ from typing import Any
 from nanofuture.base.errors import notice, printable
 
 Row = dict[str, Any]
-PALETTE = ["#555555", "#0072b2", "#009e73", "#d55e00", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]  # Okabe and Ito's
+PALETTE = [
+    "#555555",
+    "#0072b2",
+    "#009e73",
+    "#d55e00",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#7b3294",
+]
 
 
 def style(scripts: list[str], order: Sequence[str] = ()) -> list[dict[str, str]]:
-    """A script has one colour, in every figure if it is in `order`; its further rows are dashed and dotted."""
+    """A script has one colour, in every figure if it is in `order`. Its further entries take spare ones, dashed."""
     colours = dict(zip(dict.fromkeys([*order, *scripts]), itertools.cycle(PALETTE)))
-    dashes = [["-", "--", ":", "-."][scripts[:i].count(script) % 4] for i, script in enumerate(scripts)]
-    return [{"color": colours[script], "linestyle": dash} for script, dash in zip(scripts, dashes)]
+    unused = [colour for colour in PALETTE[::-1] if colour not in {colours[script] for script in scripts}]
+    spare, looks = itertools.cycle(unused or PALETTE), []
+    for i, script in enumerate(scripts):
+        earlier = scripts[:i].count(script)
+        colour = next(spare) if earlier else colours[script]
+        looks.append({"color": colour, "linestyle": ["-", "--", ":", "-."][earlier % 4]})
+    return looks
 
 
 def table(rows: list[Row], columns: dict[str, str] | None = None) -> str:
@@ -38,18 +52,27 @@ def table(rows: list[Row], columns: dict[str, str] | None = None) -> str:
 
 @contextmanager
 def figure(
-    path: Path, panels: int = 1, height: float = 3.4, legend: bool = False, sharey: bool = False, dpi: int = 120
+    path: Path,
+    panels: int = 1,
+    height: float = 3.4,
+    legend: bool = False,
+    sharey: bool = False,
+    dpi: int = 120,
+    rows: int = 1,
 ) -> Iterator[list[Any]]:
     """Axes side by side, sized to be read at a README's width, and saved on exit. None without matplotlib."""
     if importlib.util.find_spec("matplotlib") is None:
-        notice("no figure without matplotlib: in the checkout, run pip install -e '.[plot]'")
+        notice("no plot without matplotlib: in the checkout, run pip install -e '.[plot]'")
         yield []
         return
     import matplotlib
     from matplotlib.figure import Figure
 
     canvas = Figure(figsize=(8, height), layout="constrained")
-    axes = list(canvas.subplots(1, panels, squeeze=False, sharey=sharey)[0])
+    grid = canvas.subplots(rows, -(-panels // rows), squeeze=False, sharey=sharey)
+    axes = list(grid.flat[:panels])
+    for unused in grid.flat[panels:]:
+        unused.remove()
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
     yield axes

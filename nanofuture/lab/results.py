@@ -1,25 +1,20 @@
-"""The results of an experiment or a sweep: verdicts, a table and a plot."""
+"""The results of an experiment or a sweep: verdicts and a table."""
 
 import math
-import shlex
 import statistics
-import textwrap
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
-from nanofuture.base.errors import printable
 from nanofuture.base.flags import as_words
 from nanofuture.lab.experiment import Claim, Experiment
 from nanofuture.lab.intervals import Interval, paired_difference, share, verdict
-from nanofuture.lab.report import Row, figure, style, table
+from nanofuture.lab.report import Row, table
 
 SOLVED = 0.95  # the accuracy from which a seed has solved its task
 BROKEN = "none: the baseline is below chance"
 LABELS = {"val_bpb": "bits per byte"}  # for a column that is named by its log key
 VERDICTS = {
-    "claim": "{claim}", "the paper's figure": "{published}", "what we measured": "{measured}",
-    "ours, with 95% interval": "{ours}", "verdict": "{verdict}",
+    "claim": "{claim}", "the paper": "{published}", "ours, with 95% interval": "{ours} in {measured}",
+    "verdict": "{verdict}",
 }  # fmt: skip
 
 
@@ -56,14 +51,14 @@ def is_broken(result: Row) -> bool:
 
 
 def _measured(claim: Claim, form: str) -> str:
-    """The difference in words. A setting that both sides share is named once."""
+    """The difference in words. A setting that both sides share is left to the claim's own text."""
     row, than = claim.row, claim.than
     if isinstance(row, tuple) and isinstance(than, tuple) and row[0] == than[0]:
-        return f"{claim.column} ({row[0]}): {row[1]} less {than[1]}"
+        row, than = row[1], than[1]
+    ours = ", ".join(row) if isinstance(row, tuple) else row
     if isinstance(than, int | float):
-        than = f"{than:{form}}"
-    ours, theirs = (", ".join(side) if isinstance(side, tuple) else side for side in (row, than))
-    return f"{claim.column}: {ours} less {theirs}"
+        return f"{claim.column}, {ours}" + (f" − {than:{form}}" if than else "")
+    return f"{claim.column}, {ours} − {', '.join(than) if isinstance(than, tuple) else than}"
 
 
 def summary(values: list[float], form: str) -> str:
@@ -99,7 +94,7 @@ def against_baseline(result: Row, results: list[Row], column: str | None) -> Row
 def _cells(experiment: Experiment, result: Row, results: list[Row]) -> Row:
     """One line of the table. Most cells after the metrics appear only where they apply."""
     cells = {"setting": result["setting"]} if len({other["setting"] for other in results}) > 1 else {}
-    cells["row"] = result["row"]
+    cells["method"] = result["row"]
     cells |= {LABELS.get(name, name): summary(result[name], form) for name, (form, _) in experiment.columns.items()}
     if result.get("tuning"):
         chosen = [(as_words({name: value}), name in result["at_edge"]) for name, value in result["chosen"].items()]
@@ -130,53 +125,3 @@ def tabulate(experiment: Experiment, results: list[Row]) -> str:
 
 def verdicts(experiment: Experiment, results: list[Row]) -> list[Row]:
     return [row for claim in experiment.claims if (row := judged(claim, experiment, results))]
-
-
-def draw(experiment: Experiment, results: list[Row], path: Path, order: Sequence[str], dpi: int = 120) -> None:
-    """A panel for each setting. Every seed is drawn: a mean would hide that some solve a task and some fail."""
-    settings = {result["setting"]: [r for r in results if r["setting"] == result["setting"]] for result in results}
-    scripts = {result["row"]: Path(shlex.split(result["command"])[0]).stem for result in results}
-    styles = dict(zip(scripts, style(list(scripts.values()), order)))
-    if isinstance(experiment.plot, tuple):
-        x, y, _ = experiment.plot
-        with figure(path, len(settings), legend=True, sharey=True) as axes:
-            for ax, (setting, group) in zip(axes, settings.items()):
-                for result in group:
-                    for seed, curve in enumerate(filter(None, result["curves"])):
-                        label = None if seed else result["row"]
-                        ax.plot(*zip(*curve), **styles[result["row"]], linewidth=1.2, label=label)
-                ax.set(title=setting, xlabel=x)
-                axes[0].set(ylabel=y)
-        return
-
-    panels = [(setting, name) for setting in settings for name in experiment.plot]
-    ranked_by = experiment.ranked_by if len(panels) == 1 else None  # then there is room for the differences
-    labels = [textwrap.fill(printable(row), 28, break_on_hyphens=False) for row in styles]
-    height = 1.4 + len(labels) * (0.27 + 0.15 * max(label.count("\n") for label in labels))
-    with figure(path, len(panels) + bool(ranked_by), height, sharey=True, dpi=dpi) as axes:
-        for ax, (setting, name) in zip(axes, panels):
-            for i, result in enumerate(settings[setting]):
-                for value, diverged in zip(result[name], result.get("diverged") or [False] * len(result[name])):
-                    ax.plot(value, i, "x" if diverged else "o", color=styles[result["row"]]["color"], alpha=0.7)
-            ax.set_title(setting.replace(", ", ",\n") if len(settings) > 1 else "", fontsize=10)
-            ax.set(xlabel=LABELS.get(name, name), ylim=(len(styles) - 0.5, -0.5))
-            ax.set_yticks(range(len(styles)), labels, parse_math=False)  # a $ in a label is only a $
-            ax.grid(axis="y", alpha=0.3)
-        if axes and ranked_by:
-            _draw_differences(axes[1], results, ranked_by, styles)
-
-
-def _draw_differences(ax: Any, results: list[Row], column: str, styles: dict[str, dict[str, str]]) -> None:
-    compared = [against_baseline(result, results, column) for result in results]
-    for i, (result, found) in enumerate(zip(results, compared)):
-        if found:
-            mean, high = found["difference"], found["interval"][1]
-            reach = high - mean if math.isfinite(high) else None
-            ax.errorbar(mean, i, xerr=reach, fmt="D", color=styles[result["row"]]["color"], capsize=3, markersize=5)
-    ax.axvline(0, color="#555555", linewidth=0.8, linestyle="--", zorder=0)
-    ax.set(xlabel="paired difference, with 95% interval")
-    ax.grid(axis="y", alpha=0.3)
-    margin = ax.secondary_yaxis("right")
-    margin.set_yticks(range(len(results)), [found.get("verdict", "baseline") for found in compared])
-    for side in ax.figure.axes:
-        side.locator_params(axis="x", nbins=4)

@@ -150,7 +150,7 @@ class Schedule:
         shared = search.read_grid(self.experiment.grid)
         for name in shared:
             known = any(entry.has(name) for entry in self.rows.values())
-            Config.require(known, f"no row has {spelled(name)}; leave it out of --grid")
+            Config.require(known, f"no method has {spelled(name)}; leave it out of --grid")
         typed = self.rows[self.first].flags(self.typed)
         shared = {name: words for name, words in shared.items() if name not in typed}
         entries = {row: replace(self.rows[row], words=self._own_words(setting, row)) for row in self.rows}
@@ -163,7 +163,7 @@ class Schedule:
             if most % size or not lr_is_free:
                 why = "" if lr_is_free else ", and its --lr is fixed"
                 raise UserError(
-                    f"{row} has {size} of another row's {most} settings to try{why}; give it as many, with a "
+                    f"{row} has {size} of another method's {most} settings to try{why}; give it as many, with a "
                     f'--grid of its own inside its quotes, as in "ntp --grid weight-decay=0.1,1"'
                 )
             found[row] = search.widened(axes, most // size, self.config((setting, row), {})[0].lr)

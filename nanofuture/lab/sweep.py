@@ -23,7 +23,7 @@ SET_BY_THE_SWEEP = ("seed", "out", "resume", "stop_at", "branch")
 def as_experiment(
     rows: Sequence[str], grid: Sequence[str], equal: Literal["tokens", "flops"] | None, tuning_seeds: int
 ) -> Experiment:
-    Config.require(rows, 'name the rows, the baseline first: reproduce.py sweep ntp "mine.py --weight 0.1"')
+    Config.require(rows, 'name the methods, the baseline first: reproduce.py sweep ntp "mine.py --weight 0.1"')
     labels = [row if row not in rows[:i] else f"{row} ({rows[:i].count(row) + 1})" for i, row in enumerate(rows)]
     return Experiment(
         claim="",
@@ -55,7 +55,7 @@ def check(schedule: Schedule) -> None:
         Config.require(
             scored[0] == scored[1],
             f"{label} and {schedule.first} would be scored on different text; "
-            "give --data or --val-data, and --eval-tokens, once for all rows",
+            "give --data or --val-data, and --eval-tokens, once for all methods",
         )
     _score_the_same_tokens(schedule, typed)
     metric = schedule.trial(("", schedule.first), {}, 0).metric
@@ -69,9 +69,9 @@ def _score_the_same_tokens(schedule: Schedule, typed: search.Flags) -> None:
     if len({(cfg.seq_len, cfg.tokenizer) for cfg in configs}) == 1 or not configs[0].eval_tokens:
         return
     if "eval_tokens" in typed:
-        notice("rows differ in context or tokenizer, so --eval-tokens scores them on different text; 0 would not")
+        notice("methods differ in context or tokenizer, so --eval-tokens scores them on different text; 0 would not")
     else:
-        notice("rows differ in context or tokenizer, so each is scored on all of the validation text")
+        notice("methods differ in context or tokenizer, so each is scored on all of the validation text")
         schedule.typed += ["--eval-tokens", "0"]
 
 
@@ -98,11 +98,11 @@ def markdown(experiment: Experiment, results: list[Row]) -> str:
     first, tuning_seeds = results[0], _tuning_seeds(experiment, results)
     notes = [f"Mean ± standard deviation over {_seeds(first['seeds'])}."]
     if tuning_seeds:
-        notes.append(f"Each row tried {len(first['tuning'])} settings on {_seeds(tuning_seeds)}.")
+        notes.append(f"Each method tried {len(first['tuning'])} settings on {_seeds(tuning_seeds)}.")
     else:
-        notes.append("No row was tuned (see --grid), so a verdict holds for these settings alone.")
+        notes.append("No method was tuned (see --grid), so a verdict holds for these settings alone.")
     if len(results) > 1:
-        notes.append(f"A difference is from the first row, seed by seed, with its 95% interval. A row is {RULE}.")
+        notes.append(f"A difference is from the first method, seed by seed, with its 95% interval. A method is {RULE}.")
     if any(row["at_edge"] for row in results):
         notes.append("(edge): the best value was at the edge of the grid, so a better one may lie beyond it.")
     if "accuracy" in first:

@@ -66,6 +66,7 @@ def _card(panel: Panel, cell: Cell, graph: Graph | None) -> str:
         parts.append(f"<p><small>{escape(name)}</small> {value:.2f}</p>")
     if len(parts) == 1:
         parts.append("<p><small>nothing at this position</small></p>")
+    parts.append(f'<p class="explanation">{escape(panel.explanation)}</p>')
     return f'<article data-about="{" ".join(map(str, cell.about))}">{"".join(parts)}</article>'
 
 

@@ -1,12 +1,13 @@
 """An inspection as plain text: a row for each position, and as many panels side by side as fit."""
 
+import textwrap
 import unicodedata
 
 from nanofuture.infer.inspection.findings import Findings, Graph, inert, visible
 from nanofuture.infer.inspection.view import Cell, Item, Panel
 
 Block = list[str]  # lines of one width
-KEY = "✓ marks a guess that is true. Surprise is in bits. ␣ is a space, and ↵ a new line."
+KEY = "✓ marks a guess that is true. ␣ is a space, and ↵ a new line."
 
 
 def _width(text: str) -> int:
@@ -81,4 +82,6 @@ def as_text(found: Findings, columns: int) -> str:
         parts += [_drawing(graph, step, cells[step].nodes) for step in range(len(graph.path))]
         parts.append(_over_many(graph))
     parts += [[line.rstrip() for line in table] for table in _tables(found, columns)]
+    key = [inert(f"{panel.name}: {panel.explanation}") for panel in found.panels if panel.explanation]
+    parts.append([line for entry in key for line in textwrap.wrap(entry, max(columns, 20), subsequent_indent="  ")])
     return "\n\n".join("\n".join(lines) for lines in parts)

@@ -1,4 +1,4 @@
-"""What a script's `inspect` hook fills in: panels, each with a cell for every position of one row of text."""
+"""What a script's `inspect` hook fills in: panels, each with a cell for every position of one sequence."""
 
 import codecs
 import functools
@@ -16,6 +16,8 @@ from nanofuture.data.tokenizer import Tokenizer
 LISTED = 5  # guesses, or other chunks, in a cell
 LONGEST_BAG = 16  # predicted tokens in a cell
 PASSAGE = 24  # tokens
+NEAREST = 3  # passages in a cell
+SEARCHED = 512  # the nearest places, among which those different passages are looked for
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Item:
 
 @dataclass
 class Cell:
-    """One panel, at one position. Where the text has ended, there is no truth and there are no figures."""
+    """One panel, at one position. Where the text has ended, there is no truth and there are no metrics."""
 
     true: list[str] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)
@@ -42,10 +44,11 @@ class Panel:
     heading: str  # of its items
     cells: list[Cell]
     brief: int = LISTED  # how many items a terminal has room for
+    explanation: str = ""
 
 
 class View:
-    """Each method adds a panel. Their tensors are for the batch that the hook was given, which has one row."""
+    """Each method adds a panel. Their tensors are for the batch that the hook was given, which has one sequence."""
 
     def __init__(self, batch: Batch, tokenizer: Tokenizer, other_text: Callable[[], Batch], nodes: str = "") -> None:
         self.panels: list[Panel] = []
@@ -56,8 +59,12 @@ class View:
 
     @functools.cached_property
     def other_text(self) -> Batch:
-        """Rows of the validation split, in which to look for what is like the inspected text."""
+        """Sequences of the validation split, in which to look for what is like the inspected text."""
         return self._other_text()
+
+    def explain(self, text: str) -> None:
+        """Replaces the explanation of the latest panel. Say what it shows, and what each of its numbers means."""
+        self.panels[-1].explanation = text
 
     def guess(self, name: str, logits: Tensor, ahead: int, **figures: Tensor) -> None:
         """The likeliest tokens for x_{t+ahead}, from logits (1, T, V), and the surprise at the true one, in bits.
@@ -71,7 +78,9 @@ class View:
             self._list_likeliest(cell, log_p[t].exp(), true, LISTED)
             for token in true:
                 cell.figures = {"surprise": 0 - log_p[t, token].item() / math.log(2)} | cell.figures
-        self.panels.append(Panel(name, "likeliest", cells, brief=3 if ahead == 1 else 1))
+        which = "the next token" if ahead == 1 else f"the token {ahead} ahead"
+        says = f"The likeliest values of {which}. Surprise is −log₂ of the true token's probability, in bits."
+        self.panels.append(Panel(name, "likeliest", cells, 3 if ahead == 1 else 1, says))
 
     def bag(self, name: str, probabilities: Tensor, first: int, last: int) -> None:
         """The likeliest tokens, from probabilities (1, T, V), against the set x_{t+first} ... x_{t+last}."""
@@ -80,10 +89,11 @@ class View:
         for t, cell in enumerate(cells):
             true = list(dict.fromkeys(self._true[position] for position in cell.about))
             self._list_likeliest(cell, p[t], true, min(last - first + 1, LONGEST_BAG))
-        self.panels.append(Panel(name, "likeliest", cells))
+        says = f"The probability that each token occurs anywhere from {first} to {last} tokens ahead, in any order."
+        self.panels.append(Panel(name, "likeliest", cells, explanation=says))
 
     def numbers(self, name: str, ahead: int, **figures: Tensor) -> None:
-        """Figures, each (1, T), that are about position t + ahead."""
+        """Metrics, each (1, T), that are about position t + ahead."""
         self.panels.append(Panel(name, "", self._figures(ahead, figures)))
 
     def attention(self, name: str, weights: Tensor) -> None:
@@ -92,23 +102,46 @@ class View:
         for t, row in enumerate(self._row(name, weights, "(1, T, n)").tolist()):
             about = list(range(max(t - len(row) + 1, 0), t + 1))
             cells.append(Cell(items=[Item(self._spell([self._ids[s]]), row[t - s]) for s in about], about=about))
-        self.panels.append(Panel(name, "weights", cells, brief=weights.size(-1)))
+        says = "The attention that this position pays to itself and to the positions before it."
+        self.panels.append(Panel(name, "weights", cells, weights.size(-1), says))
 
-    def nearest(self, name: str, predicted: Tensor, summaries: Tensor, ahead: int) -> None:
+    def nearest(
+        self, name: str, predicted: Tensor, summaries: Tensor, ahead: int, length: int = PASSAGE, **figures: Tensor
+    ) -> None:
         """The passages of `other_text` whose summaries, (B, T', D), are nearest to the predicted one, (1, T, D).
 
-        The summary at position s stands for the text from s + ahead on.
+        The summary at position s stands for `length` tokens from s + ahead on; one that is NaN is skipped.
         """
         other = self.other_text
-        places = other.valid(ahead).nonzero().tolist()
-        distances = torch.cdist(self._row(name, predicted, "(1, T, D)"), summaries[other.valid(ahead)].float().cpu())
-        closest = distances.topk(min(3, len(places)), largest=False).indices.tolist()
+        usable = other.valid(ahead) & summaries.isfinite().all(-1)  # (B, T')
+        places = usable.nonzero().tolist()
+
+        def passage(i: int) -> str:
+            return self._passage(other, places[i][0], places[i][1] + ahead, length)
+
+        found = _nearest_texts(self._row(name, predicted, "(1, T, D)"), summaries[usable], passage)
+        cells = self._figures(ahead + length - 1, figures)
+        for cell, about, items in zip(cells, self._targets(range(ahead, ahead + length)), found):
+            cell.true = [self._spell(self._ids[position] for position in about)] if about else []
+            cell.items, cell.about = items, about
+        says = "A predicted vector cannot be read, so these are the passages of other text whose vectors are nearest."
+        self.panels.append(Panel(name, "nearest held-out text", cells, 1, says))
+
+    def nearest_chunks(self, name: str, predicted: Tensor, others: Tensor, size: int) -> None:
+        """The chunks of `other_text` whose vectors, (B, M', D), are nearest to that predicted for x_{t+1}'s chunk.
+
+        A chunk has `size` tokens, and predicted[:, m], of (1, M, D), is the prediction for chunk m + 1.
+        """
+        real, texts = self._other_chunks(others.size(1), size)
+        found = _nearest_texts(predicted[0].float().cpu(), others[real], texts.__getitem__)
         cells = []
-        for about, found in zip(self._targets(range(ahead, ahead + PASSAGE)), closest):
-            passages = [self._passage(other, places[i][0], places[i][1] + ahead) for i in found]
+        for t in range(self._T):
+            m = (t + 1) // size
+            about = list(range(m * size, (m + 1) * size)) if m < len(found) else []
             true = [self._spell(self._ids[position] for position in about)] if about else []
-            cells.append(Cell(true, [Item(passage) for passage in passages], about=about))
-        self.panels.append(Panel(name, "nearest held-out text", cells, brief=1))
+            cells.append(Cell(true, found[m - 1] if m > 0 else [], about=about))
+        says = f"The chunks of {size} tokens in other text whose vectors are nearest to the one that is predicted."
+        self.panels.append(Panel(name, "nearest held-out chunks", cells, NEAREST, says))
 
     def codes(self, predicted: Tensor, true: Tensor, others: Tensor, size: int) -> None:
         """For chunks of `size` tokens with S codes each: the chunk that holds x_{t+1}, and what was predicted for it.
@@ -118,27 +151,35 @@ class View:
         """
         ours, guessed = true[0].tolist(), predicted[0].tolist()
         alike = self._alike(true[0], others, size)
-        chunks, codes, similar = ([Cell() for _ in range(self._T)] for _ in range(3))
+        codes, similar = ([Cell() for _ in range(self._T)] for _ in range(2))
         for t in range(self._T):
             m = (t + 1) // size
             if m < len(ours):
                 about = list(range(m * size, (m + 1) * size))
-                chunks[t] = Cell([self._spell(self._ids[position] for position in about)], about=about)
-                codes[t].true, similar[t].items = [str(code) for code in ours[m]], alike[m]
+                codes[t] = Cell([str(code) for code in ours[m]], about=about)
+                similar[t] = Cell([self._spell(self._ids[position] for position in about)], alike[m], about=about)
             if m > 0:
                 codes[t].items = [Item(str(code)) for code in guessed[m - 1]]
             for item, code in zip(codes[t].items, codes[t].true):
                 item.right = item.text == code
-        self.panels.append(Panel("next token's chunk", "", chunks))
-        self.panels.append(Panel("its codes", "predicted", codes, brief=true.size(-1)))
-        self.panels.append(Panel("held-out chunks like it", "true codes in common", similar, brief=3))
+        says = (
+            "A code is the number of the nearest entry in a codebook, a learned list of vectors. These are the codes "
+            "of the next token's chunk, one for each codebook, and of the prediction."
+        )
+        self.panels.append(Panel("codes", "predicted", codes, true.size(-1), says))
+        says = "What the true codes mean: the chunks of other text that have the largest fraction of them in common."
+        self.panels.append(Panel("chunks with the same codes", "codes in common", similar, 3, says))
+
+    def _other_chunks(self, M: int, size: int) -> tuple[Tensor, list[str]]:
+        """Which of the M chunks in each sequence of `other_text` are not padding, (B, M), and their texts."""
+        real = self.other_text.scored[:, size - 1 : M * size : size]
+        chunks = self.other_text.tokens[:, : M * size].unflatten(1, (M, size))[real].tolist()
+        return real, [self._spell(chunk) for chunk in chunks]
 
     def _alike(self, codes: Tensor, others: Tensor, size: int) -> list[list[Item]]:
         """For each chunk's codes, (M, S), the differently spelled chunks of `other_text` that share most of them."""
-        M = others.size(1)
-        real = self.other_text.scored[:, size - 1 : M * size : size]  # (B, M'): not padding
-        chunks = self.other_text.tokens[:, : M * size].unflatten(1, (M, size))[real].tolist()
-        texts, found = [self._spell(chunk) for chunk in chunks], []
+        real, texts = self._other_chunks(others.size(1), size)
+        found = []
         for m, own in enumerate(codes):
             shares = (others[real] == own).float().mean(-1).tolist()
             best: dict[str, float] = {}
@@ -173,13 +214,27 @@ class View:
         cell.items = [Item(self._spell([token]), p[token].item(), token in true) for token in best]
         cell.nodes = {node: p[int(self._tokenizer.encode(node)[0])].item() for node in self._nodes}
 
-    def _passage(self, batch: Batch, row: int, start: int) -> str:
-        span = slice(start, start + PASSAGE)
+    def _passage(self, batch: Batch, row: int, start: int, length: int) -> str:
+        span = slice(start, start + length)
         same_document = batch.document[row, span] == batch.document[row, start]
         return self._spell(batch.tokens[row, span][same_document].tolist())
 
     def _spell(self, ids: Iterable[int]) -> str:
         return spell(self._tokenizer, ids)
+
+
+def _nearest_texts(predicted: Tensor, vectors: Tensor, text_of: Callable[[int], str]) -> list[list[Item]]:
+    """For each of `predicted`, (n, D), the different texts of the nearest `vectors`, (m, D)."""
+    distances, text_of = torch.cdist(predicted, vectors.float().cpu()), functools.cache(text_of)
+    found = []
+    for nearest in distances.topk(min(SEARCHED, len(vectors)), largest=False).indices.tolist():
+        texts: dict[str, None] = {}
+        for i in nearest:
+            texts[text_of(i)] = None
+            if len(texts) == NEAREST:
+                break
+        found.append([Item(text) for text in texts])
+    return found
 
 
 def _bytes(tokenizer: Tokenizer, token: int) -> bytes:

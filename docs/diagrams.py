@@ -1,0 +1,196 @@
+"""Draws the diagram of each objective, into docs/diagrams/: python docs/diagrams.py
+
+All have one layout. Each line is a loss: what it reads on the left, then what makes the prediction, then its target.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.patches import FancyBboxPatch
+from PIL import Image
+
+INPUT, BACKBONE, STATE, FIRST, MIDDLE, SECOND, LOSS, TARGET = 0.35, 1.65, 3.0, 4.55, 5.95, 7.35, 9.25, 11.2  # columns
+LOOKS: dict[str, dict[str, Any]] = {
+    "kept": dict(facecolor="#cfe5f5", edgecolor="#0072b2", linewidth=1.6),
+    "added": dict(facecolor="#fff3dc", edgecolor="#b87a00", linewidth=1.3, linestyle=(0, (4, 2))),
+    "loss": dict(facecolor="#333333", edgecolor="#333333"),
+}
+RED, GREY = "#c51b1b", "#555555"
+Node = tuple[float, float, float, float]  # its centre, and half of its width and height
+
+
+class Diagram:
+    """Line 0 is at the top."""
+
+    def __init__(self, ax: Any) -> None:
+        self.ax = ax
+
+    def box(self, x: float, y: float, text: str, look: str, width: float = 1.4, height: float = 0.56) -> Node:
+        corner = x - width / 2, y - height / 2
+        self.ax.add_patch(FancyBboxPatch(corner, width, height, "round,pad=0,rounding_size=0.1", **LOOKS[look]))
+        self.ax.text(x, y, text, ha="center", va="center", size=11, color="white" if look == "loss" else "black")
+        return x, y, width / 2, height / 2
+
+    def value(self, x: float, y: float, symbol: str, width: float = 0.7) -> Node:
+        self.ax.text(x, y, symbol, ha="center", va="center", size=14)
+        return x, y, width / 2, 0.2
+
+    def note(self, x: float, y: float, text: str, align: str = "center") -> None:
+        self.ax.text(x, y, text, ha=align, va="center", size=9.5, color=GREY)
+
+    def path(self, *points: tuple[float, float]) -> None:
+        self.ax.plot(*zip(*points[:-1]), color=GREY, linewidth=1.2)
+        look = dict(arrowstyle="-|>", color=GREY, linewidth=1.2, shrinkA=0, shrinkB=1)
+        self.ax.annotate("", points[-1], points[-2], arrowprops=look)
+
+    def stop(self, x: float, y: float) -> None:
+        """A stop-gradient, on a horizontal arrow."""
+        for dx in (-0.04, 0.04):
+            self.ax.plot([x + dx, x + dx], [y - 0.14, y + 0.14], color=RED, linewidth=2.2, zorder=5)
+
+    def chain(self, *nodes: Node) -> None:
+        """Arrows from each node to the next: along a line, or down or up to the next one's line first."""
+        for (x, y, w, h), (to_x, to_y, to_w, to_h) in zip(nodes, nodes[1:]):
+            down = 1 if to_y > y else -1
+            if y == to_y:
+                self.path((x + w, y), (to_x - to_w, y))
+            elif x == to_x:
+                self.path((x, y + down * h), (x, to_y - down * to_h))
+            else:
+                self.path((x, y + down * h), (x, to_y), (to_x - to_w, to_y))
+
+    def also_reads(self, node: Node, text: str) -> None:
+        x, y, _, h = node
+        self.path((x, y - h - 0.2), (x, y - h))
+        self.note(x + 0.08, y - h - 0.16, text, "left")
+
+    def loss(self, y: float, name: str, kind: str, target: str, stopped: bool = False) -> Node:
+        node = self.box(LOSS, y, name, "loss", 1.45, 0.44)
+        self.note(LOSS, y + 0.37, kind)
+        self.path((TARGET - 0.55, y), (LOSS + 0.725, y))
+        self.ax.text(TARGET - 0.48, y, target, va="center", size=14 if target.startswith("$") else 11)
+        if stopped:
+            self.stop(TARGET - 0.78, y)
+        return node
+
+    def next_token(self, name: str = "ntp", branch: bool = False) -> Node:
+        """Line 0. Returns the state from which the other lines start."""
+        tokens, head = self.value(INPUT, 0, r"$x_{\leq t}$"), self.box(SECOND, 0, "head", "kept")
+        backbone = self.box(BACKBONE, 0, "backbone,\nearlier blocks" if branch else "backbone", "kept", 1.5)
+        state = self.value(STATE, 0, "$z_t$" if branch else "$h_t$", 0.5)
+        rest = [self.box(FIRST, 0, "last block", "kept"), self.value(MIDDLE, 0, "$h_t$")] if branch else []
+        self.chain(tokens, backbone, state, *rest, head, self.loss(0, name, "cross-entropy", "$x_{t+1}$"))
+        return state
+
+
+@contextmanager
+def diagram(name: str, title: str, lines: float) -> Iterator[Diagram]:
+    """`lines` is the position of the last line."""
+    height = lines + 2.5
+    canvas = Figure(figsize=(10.5, 0.85 * height))
+    ax = canvas.add_axes((0, 0, 1, 1), xlim=(-0.15, 12.2), ylim=(lines + 1.35, -1.15))
+    ax.axis("off")
+    ax.text(0, -0.8, title, size=13, weight="bold", va="center")
+    drawing = Diagram(ax)
+    drawing.note(TARGET - 0.48, -0.45, "target", "left")
+    yield drawing
+    y = lines + 1
+    for x, look, meaning in [
+        (0.2, "kept", "remains at inference"),
+        (2.7, "added", "used in training only"),
+        (5.2, "loss", "loss"),
+    ]:
+        drawing.box(x, y, "", look, 0.36, 0.24)
+        drawing.note(x + 0.3, y, meaning, "left")
+    drawing.stop(6.4, y)
+    drawing.note(6.6, y, "stop-gradient", "left")
+    drawing.note(12.1, y, "$x$: token    $h$: state    ^: prediction", "right")
+    path = Path(__file__).with_suffix("") / f"{name}.png"
+    canvas.savefig(path, dpi=90)
+    Image.open(path).quantize(128).save(path)  # a quarter of the bytes, for the lessons that hold a copy
+
+
+def lower_level(d: Diagram, labels: tuple[str, str, str]) -> Node:
+    """The three lines that NextLat and HiLP share."""
+    h = d.next_token(labels[0])
+    dynamics, h_hat = d.box(FIRST, 1.1, "dynamics", "added"), d.value(MIDDLE, 1.1, r"$\hat h_{t+1}$")
+    d.also_reads(dynamics, "the true $x_{t+1}$")
+    d.chain(h, dynamics, h_hat, d.loss(1.1, labels[1], "SmoothL1", "$h_{t+1}$", stopped=True))
+    head = d.box(SECOND, 2.1, "same head,\nfrozen here", "kept")
+    d.chain(h_hat, head, d.loss(2.1, labels[2], "KL divergence", "head($h_{t+1}$)", stopped=True))
+    return h
+
+
+def ntp() -> None:
+    with diagram("ntp", "NTP: predict the next token", 0) as d:
+        d.next_token()
+
+
+def mtp() -> None:
+    with diagram("mtp", "MTP: also predict the few tokens after it, with one more block for each", 3) as d:
+        z = d.next_token(branch=True)
+        for y, k in enumerate((2, 3, 4), 1):
+            block, head = d.box(FIRST, y, "extra block", "added"), d.box(SECOND, y, "same head", "kept")
+            d.chain(z, block, head, d.loss(y, f"head{k}", "cross-entropy", f"$x_{{t+{k}}}$"))
+
+
+def nextlat() -> None:
+    with diagram("nextlat", "NextLat: also predict the next state, from this state and the next token", 2.1) as d:
+        lower_level(d, ("ntp", "latent", "kl"))
+
+
+def hilp() -> None:
+    with diagram("hilp", "HiLP: NextLat, and a coarser state $u$ that is predicted four tokens ahead", 4.3) as d:
+        h = lower_level(d, ("ntp (A)", "latent (B)", "kl (C)"))
+        swa, u = (
+            d.box(FIRST, 3.15, "attention over\nthe last 4 states", "added", 1.6),
+            d.value(MIDDLE, 3.15, "$u_t$", 0.5),
+        )
+        upper = d.box(SECOND, 3.15, "upper\ndynamics", "added")
+        d.chain(h, swa, u, upper, d.loss(3.15, "upper (D)", "SmoothL1", "$u_{t+4}$", stopped=True))
+        swa, u = d.box(FIRST, 4.3, "the same\nattention", "added", 1.6), d.value(MIDDLE, 4.3, r"$\tilde u_t$", 0.5)
+        head = d.box(SECOND, 4.3, "combined\nhead", "added")
+        d.chain(h, swa, u, head, d.loss(4.3, "combined (E)", "cross-entropy", "$x_{t+1}$"))
+        d.path((3.55, 4.3), (3.55, 4.85), (SECOND, 4.85), (SECOND, 4.58))
+        d.note(MIDDLE, 4.72, "$h_t$")
+        d.stop(3.27, 4.3)
+
+
+def fsp() -> None:
+    with diagram("fsp", "FSP: also predict one summary of the future, of either kind", 2.1) as d:
+        z = d.next_token(branch=True)
+        block, A = d.box(FIRST, 1.05, "extra block", "added"), d.value(MIDDLE, 1.05, "$A_t$", 0.5)
+        bag = d.loss(1.05, "bow", "binary cross-entropy", "the set of\n$x_{t+2}$ … $x_{t+12}$")
+        d.chain(z, block, A, d.box(SECOND, 1.05, "same head", "kept"), bag)
+        d.chain(
+            A,
+            d.loss(2.1, "or revlm", "squared error", "a reverse\nmodel's state\nafter $x_T$ … $x_{t+2}$", stopped=True),
+        )
+
+
+def ncp() -> None:
+    with diagram(
+        "ncp", "NCP: also predict the next concept $c$, the mean state of four tokens, and read that prediction", 3.2
+    ) as d:
+        tokens, encoder = d.value(INPUT, 0, r"$x_{\leq t}$"), d.box(BACKBONE, 0, "backbone,\nfirst half", "kept", 1.5)
+        y, decoder = d.value(STATE, 0, "$y_t$", 0.5), d.box(MIDDLE, 0, "backbone,\nsecond half", "kept", 1.3)
+        head = d.box(SECOND + 0.15, 0, "head", "kept", 1.0)
+        d.chain(tokens, encoder, y, decoder, head, d.loss(0, "ntp", "cross-entropy", "$x_{t+1}$"))
+        pool, c = d.box(STATE, 0.8, "mean of 4", "kept", 1.2, 0.4), d.value(STATE, 1.6, "$c_m$", 0.5)
+        module, c_hat = d.box(FIRST - 0.1, 1.6, "concept\nmodule", "kept"), d.value(MIDDLE, 1.6, r"$\hat c_{m+1}$")
+        d.chain(y, pool, c, module, c_hat, d.loss(1.6, "ncp", "squared error", "$c_{m+1}$", stopped=True))
+        d.chain(c_hat, decoder)
+        d.note(MIDDLE + 0.1, 0.85, "read once chunk $m$ has ended", "left")
+        codebooks = d.box(FIRST - 0.1, 3.2, "codebooks", "kept")
+        d.chain(codebooks, module)
+        d.note(FIRST, 2.4, "it predicts a weighted mean of their entries", "left")
+        nearest = d.value(SECOND - 0.5, 3.2, "entry nearest $c_m$", 2.1)
+        d.chain(codebooks, nearest, d.loss(3.2, "vq", "squared error", "$c_m$", stopped=True))
+
+
+if __name__ == "__main__":
+    for draw in (ntp, mtp, nextlat, hilp, fsp, ncp):
+        draw()
