@@ -17,8 +17,8 @@ SIX = {"NTP": "ntp", "MTP": "mtp", "NextLat": "nextlat", "HiLP": "hilp", "FSP-Bo
 ON_STAR = {"NTP": "ntp", "MTP": "mtp", "MTP, linear": "mtp --variant linear --head-lr 3e-3"} | SIX
 CODE, PROSE = "--data {code}", "--data {prose}"
 NARROW = "--width 64 --ffn 192 --steps 500 --eval-every 0"
-# The papers' depth: the arm is four lookups back from the goal on G(2,6), and each may need a layer of its own.
-DEEP = "--layers 12 --width 48 --ffn 48 --heads 3 --kv-heads 3 --steps 4000 --eval-every 250 --eval-tokens 10000"
+SLIM = "--width 32 --ffn 96 --heads 2 --seq-len 64 --steps 400 --eval-every 0"
+MODULE_ALONE = "ncp --revive-weight 0 --alpha 0 --residuals none"
 RATES = ["lr=1.3e-2,2.5e-2,5e-2"]  # every row on text is tuned over these
 STAR_PAPERS = "--layers 12 --width 384 --ffn 1024 --heads 6 --kv-heads 6 --batch-size 512 --steps 20000"
 TOPICS = runpy.run_path(str(Path(__file__).parent / "examples/topics.py"))
@@ -49,7 +49,7 @@ def excess(run: Trial) -> list[tuple[int, float]]:
 
 
 def by_position(key: str) -> Callable[[Trial], list[tuple[int, float]]]:
-    return lambda run: [*enumerate(run.scores()[f"{key}_by_position"], 1)]
+    return lambda run: [*enumerate(run.scores("a5-8")[f"{key}_by_position"], 1)]
 
 
 def coherent_at(run: Trial) -> float:
@@ -189,7 +189,6 @@ CLAIMS = {
     "concepts": [
         Claim("NCP reaches NTP's loss on half the tokens", "51.3% of them", BPB, "NCP, half the tokens", "<", "NTP"),
         Claim("NCP beats the compute-matched baseline", "a lower loss", BPB, NCP, "<", "NTP, compute-matched"),
-        Claim("Its concept module helps", "a lower loss", BPB, "+ concept module", "<", "NTP"),
         Claim("Its residuals help", "0.032 nats lower, at 1B", BPB, "+ residuals", "<", "+ concept module"),
         Claim("They beat Block AttnRes", "0.014 nats lower, at 1B", BPB, NCP, "<", "NCP, Block AttnRes"),
         Claim("Its own loss helps", "a lower loss", BPB, NCP, "<", "+ residuals"),
@@ -198,6 +197,10 @@ CLAIMS = {
               ACCEPTED, "NCP + MTP + gate", ">", "NCP + MTP"),
         Claim("Per-head QK norm holds logits lower than per-layer", "it stops their growth",
               "top logit", "NTP", "<", "NTP, per-layer QK norm"),
+    ],
+    "concept-module": [
+        Claim("NCP's concept module alone lowers the loss", "a lower loss", BPB, "+ concept module", "<", "NTP"),
+        Claim("It costs less with --graft", OURS, BPB, "+ concept module, --graft", "<", "+ concept module"),
     ],
     "adapt": [
         Claim("Adapting NCP's codebooks forgets less than LoRA", "after code it forgets more: −0.42 vs. −0.11",
@@ -291,7 +294,7 @@ EXPERIMENTS = {
         plot=Curves("step", "fraction of coherent samples", ACCURACY.lines),
         flags="--steps 300 --eval-every 10",
         grid=["lr=1e-2,2e-2,4e-2,8e-2"],
-        tuned_by="steps to 75% a component",  # the claims are about speed, and a low learning rate often ends highest
+        tuned_by=coherent_at,  # the claims are about speed, and a low learning rate often ends highest
         seeds=range(100, 105),
         claims=CLAIMS["siblings"],
         scaled={"flags": STAR_PAPERS},
@@ -381,6 +384,8 @@ EXPERIMENTS = {
         plot=[TOPIC, ROLLOUT, "codes, bits"],
         flags="--layers 2 --width 64 --ffn 192 --seq-len 64 --batch-size 16 --steps 300 --eval-every 0",
         grid=["lr=6e-3,1.3e-2,2.5e-2"],
+        # Every setting ends at the same loss, so choosing by that would be choosing at random.
+        tuned_by=lambda run: -on_topics("probe", "")[1](run, run),
         claims=CLAIMS["topics"],
     ),
     "combine": Experiment(
@@ -407,9 +412,19 @@ EXPERIMENTS = {
             "top logit": score("max_attention_logit", ".1f"),
         },
         plot=["bits per byte", "top logit"],
-        flags="--width 32 --ffn 96 --heads 2 --seq-len 64 --steps 400 --eval-every 0",
+        flags=SLIM,
         grid=RATES,
         claims=CLAIMS["concepts"],
+    ),
+    "concept-module": Experiment(
+        "What NCP's concept module costs comes from how it is joined to the backbone",
+        "7 min",
+        rows={"NTP": "ntp", "+ concept module": MODULE_ALONE, "+ concept module, --graft": f"{MODULE_ALONE} --graft"},
+        settings={"code": f"{CODE} --layers 16 --lr 2.5e-2"},  # the learning rate that `concepts` chooses
+        columns=BITS,
+        plot=[BPB],
+        flags=SLIM,
+        claims=CLAIMS["concept-module"],
     ),
     "adapt": Experiment(
         "From prose to code, training only the codebooks forgets less, and runs faster, than LoRA or full tuning",

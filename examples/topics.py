@@ -8,6 +8,7 @@ about eight words, makes three of the 24 words likelier. So the topic matters to
 and next-token prediction is free to forget it at the others. `reproduce.py topics` trains on it, and calls `measure`.
 """
 
+import math
 import sys
 from typing import Any
 
@@ -63,7 +64,7 @@ def information(a: Tensor, b: Tensor) -> float:
 
     def entropy(*labels: Tensor) -> float:
         counts = torch.stack(labels).flatten(1).unique(dim=1, return_counts=True)[1]
-        return torch.special.entr(counts / counts.sum()).sum().item() / np.log(2)
+        return torch.special.entr(counts / counts.sum()).sum().item() / math.log(2)
 
     return entropy(a) + entropy(b) - entropy(a, b)
 

@@ -224,12 +224,13 @@ def product_codes(yours: Answer) -> None:
 
 
 @lesson(6)
-def revive_loss(yours: Answer) -> None:
-    c, codebook = torch.randn(9, 4, requires_grad=True), torch.randn(6, 4, requires_grad=True)
-    right = torch.stack([min(F.mse_loss(entry, x) for x in c.detach()) for entry in codebook]).mean()
-    found = yours(c, codebook)
-    assert same(found, right), "Each entry looks for a concept, and not each concept for an entry."
-    assert same_gradients(found, right, [c, codebook]), "Only the codebook may get a gradient."
+def concept_loss(yours: Answer) -> None:
+    c_hat, c = (torch.randn(9, 4, requires_grad=True) for _ in range(2))
+    document = torch.randint(3, (9,)).sort().values
+    errors = [F.mse_loss(c_hat[m], c[m + 1].detach()) for m in range(8) if document[m] == document[m + 1]]
+    right, found = torch.stack(errors).mean(), yours(c_hat, c, document)
+    assert same(found, right), "Take the mean over the channels, and over the pairs that count."
+    assert same_gradients(found, right, [c_hat, c]), "The value is right, but the target must get no gradient."
 
 
 @lesson(6)

@@ -16,7 +16,7 @@ from nanofuture.lab.report import PALETTE
 from nanofuture.train.settings import completed, with_defaults
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path[:0] = [os.getcwd(), str(ROOT), str(ROOT / "examples")]  # a lesson's own mine.py comes first
+sys.path[:0] = [os.getcwd(), str(ROOT)]  # a lesson's own mine.py comes first
 
 SEED = int(os.environ.get("LESSON_SEED", "0"))
 QUICK = "LESSON_QUICK" in os.environ  # for tests and grading: every line runs, but no model has time to learn

@@ -11,10 +11,9 @@ def product_codes(c: Tensor, codebooks: Tensor) -> Tensor:
     return distances.argmin(-1)
 
 
-def revive_loss(c: Tensor, codebook: Tensor) -> Tensor:
-    distances = (codebook[:, None] - c).square().sum(-1)  # (E, n)
-    nearest = c[distances.argmin(1)]  # (E, D)
-    return F.mse_loss(codebook, nearest.detach())
+def concept_loss(c_hat: Tensor, c: Tensor, document: Tensor) -> Tensor:
+    counts = document[:-1] == document[1:]  # (M-1,)
+    return F.mse_loss(c_hat[:-1][counts], c[1:][counts].detach())
 
 
 def perplexity(codes: Tensor) -> float:

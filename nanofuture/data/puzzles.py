@@ -91,11 +91,14 @@ class StarOfEdges(Star):
     With a token for each node, a model must first learn to join an edge's two ends. Here that is done for it.
     """
 
-    tiny = Star.tiny | dict(steps=3000, eval_every=250, eval_tokens=10_000)
+    tiny = Star.tiny | dict(steps=3000, decay=0.3, lr=2.5e-3, weight_decay=0.6, eval_every=250, eval_tokens=10_000)
 
     def __init__(self, arms: int, length: int, labels: int | None = None) -> None:
+        """Unset `labels`: as few as will do, since the vocabulary grows with their square."""
         super().__init__(arms, length, labels)
         self.name += "-edges"
+        if labels is None:
+            self.labels = max(self.nodes, 8)
         names = LABELS[: self.labels].tobytes().decode()
         self.vocabulary = [*names, "/", "=", *(f"{u}{v} " for u, v in itertools.permutations(names, 2))]
 

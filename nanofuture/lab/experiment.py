@@ -51,7 +51,7 @@ class Experiment:
     claims: Sequence[Claim] = ()
     ranked_by: str | None = None  # a column by which each row is judged against the first
     shows_cost: bool = False  # whether its table has each run's tokens and FLOPs
-    tuned_by: str | None = None  # a column that tuning makes least; unset: it goes by the last validation
+    tuned_by: Callable[[Trial], float] | None = None  # what tuning makes least; unset: the last validation
 
 
 def carry_out(experiment: Experiment, grid: Grid, jobs: int) -> list[Row]:

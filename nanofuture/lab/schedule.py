@@ -200,11 +200,10 @@ class Schedule:
         return diverged, self._own_figure(trials), sign * final, sign * statistics.mean(along)
 
     def _own_figure(self, trials: list[Trial]) -> float:
-        """The experiment's `tuned_by` column, if it names one. A run without a value there ranks last."""
+        """The experiment's `tuned_by`, if it has one. A run without a value there ranks last."""
         if self.experiment.tuned_by is None:
             return 0.0
-        _, column = self.experiment.columns[self.experiment.tuned_by]
-        mean = statistics.fmean(column(trial, trial) for trial in trials)
+        mean = statistics.fmean(map(self.experiment.tuned_by, trials))
         return math.inf if math.isnan(mean) else mean
 
     def tune(self) -> dict[Key, Flags]:

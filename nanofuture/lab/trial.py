@@ -96,15 +96,16 @@ class Trial:
         return not math.isfinite(final) or (rose and final > self.guessing.get("val_loss", math.inf))
 
     def scores(self, data: str | None = None) -> dict[str, Any]:
-        """What `eval` prints, for the run's own data or one of the corpora."""
+        """What `eval` prints, for the run's own data, or for one of the corpora or a task."""
         if self.diverged():
             return {}
-        flags = ["--data", self.corpora[data], "--split", "val"] if data else []
-        path = self.run.folder / f"eval-{keys.digest(data and keys.fingerprint(self.corpora[data]))}.json"
+        data = data and self.corpora.get(data, data)
+        flags = ["--data", data, "--split", "val"] if data else []
+        path = self.run.folder / f"eval-{keys.digest(data and keys.fingerprint(data))}.json"
         if not path.exists():
             printed = self._call("eval", str(self.run.folder), "--json", "--eval-tokens", "65536", *flags)
-            if data and open_corpus(self.corpora[data]).fingerprint != keys.fingerprint(self.corpora[data]):
-                raise _changed(self.corpora[data])
+            if data and open_corpus(data).fingerprint != keys.fingerprint(data):
+                raise _changed(data)
             if not data and self.data and corpus_of(self.cfg).fingerprint != self.data:
                 raise _changed(self.cfg.data)
             write_atomically(path, lambda file: file.write(printed.encode()))
