@@ -49,7 +49,7 @@ def excess(run: Trial) -> list[tuple[int, float]]:
 
 
 def by_position(key: str) -> Callable[[Trial], list[tuple[int, float]]]:
-    return lambda run: [*enumerate(run.scores("a5-8")[f"{key}_by_position"], 1)]
+    return lambda run: [*enumerate(run.scores("a5-12")[f"{key}_by_position"], 1)]
 
 
 def coherent_at(run: Trial) -> float:
@@ -86,6 +86,18 @@ SOLVED: dict[str, Column] = {
     "steps to 95%": (".0f", lambda run, _: run.reaches("accuracy", 0.95)),
 }
 ACCURACY = Curves("step", "accuracy", {"": lambda run: run.curve("accuracy")}, by_method=True)
+TRACKING: dict[str, Column] = {  # whole sequences right
+    "transformer, 4 elements": (".1%", lambda run, _: run.last("accuracy")),
+    "transformer, 8 elements": (".1%", lambda run, _: run.last("accuracy_long")),
+    "dynamics, 8 elements": (".1%", lambda run, _: run.last("dynamics_accuracy_long")),
+    "dynamics, 24 elements": score("dynamics_accuracy_long", ".1%", "a5-12"),
+}
+BY_POSITION = Curves(
+    "position (training has 4)",
+    "accuracy",
+    {"transformer": by_position("accuracy"), "dynamics alone": by_position("dynamics_accuracy")},
+    by_method=True,
+)
 BPB, ACCEPTED = "bits per byte", "acceptance length, sampled"
 
 
@@ -133,8 +145,11 @@ CLAIMS = {
         Claim("NextLat beats NTP there", OURS, "accuracy", "NextLat", ">", "NTP"),
     ],
     "a5": [
-        Claim("NextLat's dynamics track A5 beyond the training length, where its transformer fails",
-              "over 95% at 36 tokens, trained on 12", "dynamics − transformer, 8 elements", "NextLat", ">", 0.0),
+        Claim("NextLat's dynamics track a state for twice the training length",
+              "over 95% at three times", "dynamics, 8 elements", "NextLat", ">", 0.95),
+    ],
+    "a5-hilp": [
+        Claim("HiLP's dynamics track it further", OURS, "dynamics, 24 elements", "HiLP", ">", "NextLat"),
     ],
     "countdown": [
         Claim("NextLat beats NTP on Countdown", "54.8% vs. 33.1%", "accuracy", "NextLat", ">", "NTP"),
@@ -250,26 +265,23 @@ EXPERIMENTS = {
     ),
     "a5": Experiment(
         "NextLat's dynamics model tracks a state for longer than the transformer that taught it",
-        "30 min",
-        rows={"NextLat": "nextlat", "HiLP": "hilp"},
+        "15 min",
+        rows={"NextLat": "nextlat"},
         settings={"A5": "--data a5-4"},
-        columns={
-            "transformer, 4 elements": score("accuracy", ".1%"),
-            "transformer, 8": score("accuracy_long", ".1%"),
-            "dynamics, 8": score("dynamics_accuracy_long", ".1%"),
-            "dynamics − transformer, 8 elements": (
-                ".1%",
-                lambda run, _: run.last("dynamics_accuracy_long") - run.last("accuracy_long"),
-            ),
-        },
-        plot=Curves(
-            "position (training has 4)",
-            "accuracy",
-            {"transformer": by_position("accuracy"), "dynamics alone": by_position("dynamics_accuracy")},
-            by_method=True,
-        ),
+        columns=TRACKING,
+        plot=BY_POSITION,
         seeds=range(100, 110),
         claims=CLAIMS["a5"],
+    ),
+    "a5-hilp": Experiment(
+        "HiLP's dynamics track it further than NextLat's",
+        "7 min after a5",
+        rows={"NextLat": "nextlat", "HiLP": "hilp"},
+        settings={"A5": "--data a5-4"},
+        columns=TRACKING,
+        plot=BY_POSITION,
+        seeds=range(100, 103),
+        claims=CLAIMS["a5-hilp"],
     ),
     "countdown": Experiment(
         "NextLat solves more of Countdown than NTP",

@@ -365,19 +365,16 @@ def scale_to_width(cfg: Config) -> None:
 
 def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
     """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
-    flags: dict[str, Any] = {
-        "latent_lr": 1e-3,
-        "latent_weight": 10.0,
-        "upper_weight": 1.0,
-    }  # tasks were tried at these only
+    flags: dict[str, Any] = {"latent_lr": 1e-3, "latent_weight": 10.0, "upper_weight": 1.0}  # not width-scaled
     flags["lookahead"] = min(Config.lookahead, task.prompt + task.answer - 1)  # any further, u would have no target
     if task.kind == "star":
         # NextLat's authors roll out for two steps fewer than the path has nodes, and weigh all losses alike.
         flags |= {"horizon": max(task.answer - 2, 1), "latent_weight": 1.0, "kl_weight": 1.0}
         if size == "tiny":
             flags["latent_lr"] = 3e-3  # the backbone's learning rate there
-    if task.kind == "a5":  # as NextLat's authors have it for state tracking
-        flags |= {"latent_weight": 1.0, "kl_weight": 0.0, "latent_lr": 1e-2, "combine": "concat"}
+    if task.kind == "a5":  # state tracking, as in nextlat.py
+        flags |= {"combine": "concat", "kl_weight": 0.0, "latent_weight": 0.5, "upper_weight": 0.5, "latent_lr": 1e-2}
+        flags["horizon"] = min(2, task.answer - 1)
     return flags
 
 

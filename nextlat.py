@@ -252,8 +252,9 @@ def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
         flags |= {"horizon": max(task.answer - 2, 1), "latent_weight": 1.0, "kl_weight": 1.0}
         if size == "tiny":
             flags["latent_lr"] = 3e-3  # the backbone's learning rate there
-    if task.kind == "a5":  # as NextLat's authors have it for state tracking
-        flags |= {"latent_weight": 1.0, "kl_weight": 0.0, "latent_lr": 1e-2, "combine": "mlp"}
+    if task.kind == "a5":  # state tracking: NextLat's authors use their own f there, and no KL
+        flags |= {"combine": "mlp", "kl_weight": 0.0, "latent_weight": 0.5, "latent_lr": 1e-2}
+        flags["horizon"] = min(2, task.answer - 1)  # a second step teaches f to read its own output
     return flags
 
 
