@@ -148,9 +148,6 @@ CLAIMS = {
         Claim("NextLat's dynamics track a state for twice the training length",
               "over 95% at three times", "dynamics, 8 elements", "NextLat", ">", 0.95),
     ],
-    "a5-hilp": [
-        Claim("HiLP's dynamics track it further", OURS, "dynamics, 24 elements", "HiLP", ">", "NextLat"),
-    ],
     "countdown": [
         Claim("NextLat beats NTP on Countdown", "54.8% vs. 33.1%", "accuracy", "NextLat", ">", "NTP"),
     ],
@@ -274,14 +271,13 @@ EXPERIMENTS = {
         claims=CLAIMS["a5"],
     ),
     "a5-hilp": Experiment(
-        "HiLP's dynamics track it further than NextLat's",
+        "How far HiLP's dynamics track it",
         "7 min after a5",
         rows={"NextLat": "nextlat", "HiLP": "hilp"},
         settings={"A5": "--data a5-4"},
         columns=TRACKING,
         plot=BY_POSITION,
         seeds=range(100, 103),
-        claims=CLAIMS["a5-hilp"],
     ),
     "countdown": Experiment(
         "NextLat solves more of Countdown than NTP",

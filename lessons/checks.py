@@ -138,7 +138,7 @@ def logit_gigabytes(yours: Answer) -> None:
 @lesson(3)
 def rollout_loss(yours: Answer) -> None:
     d, layer = random.randint(1, 4), nn.Bilinear(5, 5, 5)
-    h, e = torch.randn(2, 7, 5, requires_grad=True), torch.randn(2, 7, 5)
+    h, e = (torch.randn(2, 7, 5, requires_grad=True) for _ in range(2))
     errors: list[list[Tensor]] = [[] for _ in range(d)]
     for t in range(7):
         state = h[:, t]
@@ -147,7 +147,7 @@ def rollout_loss(yours: Answer) -> None:
             errors[i - 1].append(F.smooth_l1_loss(state, h[:, t + i].detach()))
     right, found = torch.stack([torch.stack(step).mean() for step in errors]).mean(), yours(layer, h, e, d)
     assert same(found, right), f"The value is wrong for d = {d}. Step i has a target at T - i positions."
-    assert same_gradients(found, right, [h]), "The value is right but the gradient is not: check each detach."
+    assert same_gradients(found, right, [h, e]), "The value is right but the gradient is not: check each detach."
 
 
 @lesson(3)
@@ -211,15 +211,19 @@ def best_bias(yours: Answer) -> None:
 @lesson(5)
 def summary_targets(yours: Answer) -> None:
     tokens = torch.randint(1, 99, (2, random.randint(5, 9)))
-    found = yours(lambda x: x.cumsum(1)[..., None], tokens)  # this teacher's state is the sum of what it has read
-    right = torch.stack([tokens[:, t + 2 :].sum(1, keepdim=True) for t in range(tokens.size(1) - 2)], dim=1)
-    assert same(found, right), "Position t must get the state that has read x_{t+2}, but not x_{t+1}."
+
+    def teacher(x: Tensor) -> Tensor:
+        return (x * torch.arange(1, x.size(1) + 1)).cumsum(1)[..., None]  # it depends on the order of reading
+
+    right = torch.stack([teacher(tokens[:, t + 2 :].flip(1))[:, -1] for t in range(tokens.size(1) - 2)], dim=1)
+    found = yours(teacher, tokens)
+    assert same(found, right), "The teacher reads from the right, and at t it has read x_{t+2} but not x_{t+1}."
 
 
 @lesson(6)
 def product_codes(yours: Answer) -> None:
-    codebooks, right = 10 * torch.randn(3, 7, 4), torch.randint(7, (5, 3))
-    c = codebooks[torch.arange(3), right].flatten(1) + 0.01 * torch.randn(5, 12)
+    codebooks, c = torch.randn(3, 7, 4, dtype=torch.float64), torch.randn(5, 12, dtype=torch.float64)
+    right = [[torch.cdist(part[None], book).argmin() for part, book in zip(x.split(4), codebooks)] for x in c]
     assert same(yours(c, codebooks), right), "Segment s is channels s C to (s + 1) C, and uses codebook s alone."
 
 
@@ -243,7 +247,7 @@ def perplexity(yours: Answer) -> None:
 @lesson(7)
 def acceptance(yours: Answer) -> None:
     p, q = distribution(), distribution()
-    assert same(yours(p, q), 1 - np.abs(p - q).sum() / 2), "Sum, over x, the chance that x is drafted and accepted."
+    assert same(yours(p, q), 1 - np.abs(p - q).sum() / 2), "Try a drafter that equals p, and one that is certain."
 
 
 @lesson(7)
@@ -266,6 +270,7 @@ def best_length(yours: Answer) -> None:
 def unpaired_interval(yours: Answer) -> None:
     both = torch.randn(2, 5, dtype=torch.float64)
     low, high = yours(*both.tolist())
+    assert low < high, "Return the lower end first."
     assert same((low + high) / 2, both[0].mean() - both[1].mean()), "It must be centred on ours − theirs."
     assert same(((high - low) / 2 / 2.306) ** 2, both.var(1).sum() / 5), "Its centre is right, but its width is not."
 
