@@ -275,25 +275,12 @@ class HiLP(nf.Objective):
             yield h_hat  # the head makes the next guess from it
 
     def inspect(self, batch: nf.Batch, view: nf.View) -> None:
-        """For `inspect`: four steps of the rollout on the true tokens, decoded by the head; then the upper level."""
+        """For `inspect`: the upper level; then four steps of the rollout on the true tokens, decoded by the head."""
 
         def drift(predicted: Tensor, true: Tensor) -> Tensor:
             return (predicted - true).norm(dim=-1) / true.norm(dim=-1)  # 0 is exact; 1 is as far off as `true` is long
 
         h = self.lm.states(batch.inputs)["h"]  # (1, T, D)
-        h_hat = h
-        for i in range(1, 5):
-            h_hat = self.dynamics(h_hat, self.lm.embed(batch.input_ahead(i)))
-            distance = drift(h_hat, nf.shift(h, i))  # (1, T)
-            view.guess(f"{i + 1} tokens ahead (teacher-forced)", self.lm.head(h_hat), ahead=i + 1, drift=distance)
-            view.explain(
-                f"The head's reading of the state after step {i} of the rollout, which is given the true tokens. "
-                "Drift is that state's distance from the true one, over the true one's length: 0 is exact."
-            )
-
-        weights, _ = self.swa.attend(h)  # (1, T, k, heads, 1)
-        view.attention("window", weights.mean(dim=(3, 4)))
-        view.explain("The upper latent u sums up the last few states with these attention weights, a mean over heads.")
 
         # u_{t+k} sums up the states of the `length` tokens that end at t+k. Look for u^ among those of other text.
         u, k, other = self.swa(h), self.cfg.lookahead, view.other_text
@@ -304,9 +291,23 @@ class HiLP(nf.Objective):
         drifts = {"drift": drift(u_hat, later), "baseline": drift(u, later)}
         view.nearest(f"upper latent, {k} tokens ahead", u_hat, others, k - length + 1, length, **drifts)
         view.explain(
-            "The upper dynamics predict u in one jump, with no tokens. These passages of other text have the nearest "
-            "u. Drift is the prediction's relative error; the baseline is that of copying the current u."
+            "A summary of the coming states, u, is predicted in one jump. These passages of other text have the "
+            "nearest u. Drift is the prediction's relative error; the baseline is that of copying the current u."
         )
+
+        weights, _ = self.swa.attend(h)  # (1, T, k, heads, 1)
+        view.attention("window", weights.mean(dim=(3, 4)))
+        view.explain("The upper latent u sums up the last few states with these attention weights, a mean over heads.")
+
+        h_hat = h
+        for i in range(1, 5):
+            h_hat = self.dynamics(h_hat, self.lm.embed(batch.input_ahead(i)))
+            distance = drift(h_hat, nf.shift(h, i))  # (1, T)
+            view.guess(f"{i + 1} tokens ahead (teacher-forced)", self.lm.head(h_hat), ahead=i + 1, drift=distance)
+            view.explain(
+                f"What the head reads from the state that the dynamics predict at step {i}, given the true tokens. "
+                "Drift is that state's distance from the true one, over the true one's length: 0 is exact."
+            )
 
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
         """Logs how many directions each level uses (effective rank), and its spread, which is near 0 on collapse."""

@@ -213,7 +213,7 @@ class NextLat(nf.Objective):
             drift = (h_hat - true).norm(dim=-1) / true.norm(dim=-1)  # 0 is exact; 1 is as far off as h is long, (1, T)
             view.guess(f"{i + 1} tokens ahead (teacher-forced)", self.lm.head(h_hat), ahead=i + 1, drift=drift)
             view.explain(
-                f"The head's reading of the state after step {i} of the rollout, which is given the true tokens. "
+                f"What the head reads from the state that the dynamics predict at step {i}, given the true tokens. "
                 "Drift is that state's distance from the true one, over the true one's length: 0 is exact."
             )
 

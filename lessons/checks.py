@@ -123,7 +123,7 @@ def weighted_backward(yours: Answer) -> None:
     assert len(visits) == 1, f"The trunk's backward ran {len(visits)} times."
     assert model.most_waiting == 1, "Several heads' logits were alive at once."
     z, weights = model.lm.trunk(tokens[:, :-1]), [model.lm.embed.weight, *model.heads.parameters()]
-    right = torch.autograd.grad(sum(w[k - 1] * model.head_loss(k, z, tokens) for k in (1, 2, 3, 4)), weights)
+    right = torch.autograd.grad([w[k - 1] * model.head_loss(k, z, tokens) for k in (1, 2, 3, 4)], weights)
     assert all(same(p.grad, g) for p, g in zip(weights, right)), "The gradient differs from that of the weighted sum."
 
 

@@ -121,9 +121,9 @@ class View:
 
         found = _nearest_texts(self._row(name, predicted, "(1, T, D)"), summaries[usable], passage)
         cells = self._figures(ahead + length - 1, figures)
-        for cell, about, items in zip(cells, self._targets(range(ahead, ahead + length)), found):
+        for cell, about, texts in zip(cells, self._targets(range(ahead, ahead + length)), found):
             cell.true = [self._spell(self._ids[position] for position in about)] if about else []
-            cell.items, cell.about = items, about
+            cell.items, cell.about = [Item(text, right=text in cell.true) for text in texts], about
         says = "A predicted vector cannot be read, so these are the passages of other text whose vectors are nearest."
         self.panels.append(Panel(name, "nearest held-out text", cells, 1, says))
 
@@ -139,7 +139,8 @@ class View:
             m = (t + 1) // size
             about = list(range(m * size, (m + 1) * size)) if m < len(found) else []
             true = [self._spell(self._ids[position] for position in about)] if about else []
-            cells.append(Cell(true, found[m - 1] if m > 0 else [], about=about))
+            items = [Item(text, right=text in true) for text in found[m - 1]] if m > 0 else []
+            cells.append(Cell(true, items, about=about))
         says = f"The chunks of {size} tokens in other text whose vectors are nearest to the one that is predicted."
         self.panels.append(Panel(name, "nearest held-out chunks", cells, NEAREST, says))
 
@@ -223,7 +224,7 @@ class View:
         return spell(self._tokenizer, ids)
 
 
-def _nearest_texts(predicted: Tensor, vectors: Tensor, text_of: Callable[[int], str]) -> list[list[Item]]:
+def _nearest_texts(predicted: Tensor, vectors: Tensor, text_of: Callable[[int], str]) -> list[list[str]]:
     """For each of `predicted`, (n, D), the different texts of the nearest `vectors`, (m, D)."""
     distances, text_of = torch.cdist(predicted, vectors.float().cpu()), functools.cache(text_of)
     found = []
@@ -233,7 +234,7 @@ def _nearest_texts(predicted: Tensor, vectors: Tensor, text_of: Callable[[int], 
             texts[text_of(i)] = None
             if len(texts) == NEAREST:
                 break
-        found.append([Item(text) for text in texts])
+        found.append(list(texts))
     return found
 
 
