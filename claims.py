@@ -145,7 +145,7 @@ CLAIMS = {
         Claim("NextLat beats NTP there", OURS, "accuracy", "NextLat", ">", "NTP"),
     ],
     "a5": [
-        Claim("NextLat's dynamics track a state for twice the training length",
+        Claim("NextLat's dynamics track a state at over 95%, at twice the training length",
               "over 95% at three times", "dynamics, 8 elements", "NextLat", ">", 0.95),
     ],
     "countdown": [
@@ -201,6 +201,7 @@ CLAIMS = {
     "concepts": [
         Claim("NCP reaches NTP's loss on half the tokens", "51.3% of them", BPB, "NCP, half the tokens", "<", "NTP"),
         Claim("NCP beats the compute-matched baseline", "a lower loss", BPB, NCP, "<", "NTP, compute-matched"),
+        Claim("Its concept module helps", "a lower loss", BPB, "+ concept module", "<", "NTP"),
         Claim("Its residuals help", "0.032 nats lower, at 1B", BPB, "+ residuals", "<", "+ concept module"),
         Claim("They beat Block AttnRes", "0.014 nats lower, at 1B", BPB, NCP, "<", "NCP, Block AttnRes"),
         Claim("Its own loss helps", "a lower loss", BPB, NCP, "<", "+ residuals"),
@@ -211,8 +212,8 @@ CLAIMS = {
               "top logit", "NTP", "<", "NTP, per-layer QK norm"),
     ],
     "concept-module": [
-        Claim("NCP's concept module alone lowers the loss", "a lower loss", BPB, "+ concept module", "<", "NTP"),
-        Claim("It costs less with --graft", OURS, BPB, "+ concept module, --graft", "<", "+ concept module"),
+        Claim("NCP's concept module costs less with --graft", OURS,
+              BPB, "+ concept module, --graft", "<", "+ concept module"),
     ],
     "adapt": [
         Claim("Adapting NCP's codebooks forgets less than LoRA", "after code it forgets more: −0.42 vs. −0.11",
@@ -252,7 +253,7 @@ EXPERIMENTS = {
     ),
     "star-edges": Experiment(
         "With a token for each edge, NextLat solves the longer G(2,6), and NTP does not",
-        "25 min",
+        "40 min",
         rows={"NTP": "ntp", "NextLat": "nextlat"},
         settings={"G(2,6)": "--data star-2-6-edges"},
         columns=SOLVED,
@@ -281,12 +282,12 @@ EXPERIMENTS = {
     ),
     "countdown": Experiment(
         "NextLat solves more of Countdown than NTP",
-        "10 min",
+        "90 min",
         rows={"NTP": "ntp", "NextLat": "nextlat"},
         settings={"Countdown": "--data {countdown}"},
         columns={"accuracy": SOLVED["accuracy"], "loss": (".3f", lambda run, _: run.last("val_loss"))},
         plot=["accuracy", "loss"],
-        seeds=range(100, 102),
+        seeds=range(100, 105),
         claims=CLAIMS["countdown"],
     ),
     "siblings": Experiment(
@@ -369,7 +370,7 @@ EXPERIMENTS = {
     ),
     "probe": Experiment(
         "NextLat's states tell most about later tokens",
-        "10 min",
+        "20 min",
         rows=SIX,
         settings={"code": CODE},
         columns={f"probe loss, {k} ahead": probed(k) for k in (1, 2, 4, 8)},

@@ -41,7 +41,7 @@ def _draw_by_method(plot: Curves, results: list[Row], styles: Styles, path: Path
             if chance := result.get("chance"):
                 ax.axhline(chance, color="black", linewidth=0.7, linestyle=":", zorder=0)
             if len(plot.lines) > 1:
-                ax.legend(frameon=False, fontsize=9, loc="lower left")
+                ax.legend(frameon=False, fontsize=9, loc="upper right")
             ax.set_title(result["row"], fontsize=11)
             ax.figure.supxlabel(plot.x, fontsize=11)
             ax.figure.supylabel(plot.y, fontsize=11)
