@@ -148,6 +148,10 @@ CLAIMS = {
         Claim("NextLat's dynamics track a state at over 95%, at twice the training length",
               "over 95% at three times", "dynamics, 8 elements", "NextLat", ">", 0.95),
     ],
+    "a5-hilp": [
+        Claim("HiLP's upper level makes the dynamics last longer", OURS,
+              "dynamics, 24 elements", "HiLP", ">", "NextLat, concat"),
+    ],
     "countdown": [
         Claim("NextLat beats NTP on Countdown", "54.8% vs. 33.1%", "accuracy", "NextLat", ">", "NTP"),
     ],
@@ -246,7 +250,7 @@ EXPERIMENTS = {
         rows={"NTP": "ntp"},
         settings={f"{n} labels": f"--data star-3-3-{n}" for n in (8, 30)},
         columns=SOLVED,
-        plot=Curves("step", "accuracy", ACCURACY.lines),
+        plot=ACCURACY,
         flags="--steps 4000",
         seeds=range(100, 105),
         claims=CLAIMS["star-labels"],
@@ -272,13 +276,14 @@ EXPERIMENTS = {
         claims=CLAIMS["a5"],
     ),
     "a5-hilp": Experiment(
-        "How far HiLP's dynamics track it",
-        "7 min after a5",
-        rows={"NextLat": "nextlat", "HiLP": "hilp"},
+        "HiLP's dynamics track it further than NextLat's do, given the same network for them",
+        "12 min after a5",
+        rows={"NextLat": "nextlat", "NextLat, concat": "nextlat --combine concat", "HiLP": "hilp"},
         settings={"A5": "--data a5-4"},
         columns=TRACKING,
         plot=BY_POSITION,
         seeds=range(100, 103),
+        claims=CLAIMS["a5-hilp"],
     ),
     "countdown": Experiment(
         "NextLat solves more of Countdown than NTP",

@@ -259,7 +259,7 @@ def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
     """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
     flags: dict[str, Any] = {"tau": task.answer + 1, "scale_weight": False}
     flags["future_tokens"] = min(Config.future_tokens, task.answer + 1)  # a further head would have no target
-    if task.kind == "star" and size == "tiny" and task.answer <= 4:  # on longer paths this would end below chance
+    if task.kind == "star" and size == "tiny" and task.answer <= 4:  # on longer paths it ends below chance
         flags["head_lr"] = 1e-4  # or the heads solve the puzzle, and the trunk that we keep never learns to
     return flags
 
