@@ -396,7 +396,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--future-tokens", nargs="+", type=int, default=[1, 2, 4, 8], help="MTP heads, for memory")
     parser.add_argument("--drafts", nargs="*", type=int, default=[1, 2, 3, 4, 8], help="lengths to time besides auto")
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="for decode; unset: from the validation split")
-    parser.add_argument("--ranks", type=int, default=1, help="DDP processes for train, each with its own --batch-size")
+    parser.add_argument("--ranks", type=int, default=1, help="DDP processes for train; --batch-size is for each")
     parser.add_argument("--card", type=float, metavar="GB", help="for estimate: fit into a GPU with this much memory")
     parser.add_argument("--against", type=Path, metavar="DIR", help="for race: the other checkout")
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5), help="for race (default: 0 to 4)")

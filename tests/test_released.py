@@ -129,5 +129,7 @@ def test_a_task_brings_the_same_defaults(case, source):
     computed = {"mtp_weight": 1.0} if script == "mtp" and source == "today's" else {}  # None stood for that
     if (script, task, source) == ("mtp", "star-2-2", "today's"):
         computed["future_tokens"] = 3  # the fourth head had no target
+    if case == "mtp star-2-6 tiny" and source == "today's":
+        computed["head_lr"] = None  # the low one ended below chance
     computed["data_rules"] = cfg.data_rules  # a new run takes the newest, and a task reads no text
     assert (ON_TASKS[case] | computed).items() <= asdict(cfg).items()

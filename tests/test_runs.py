@@ -128,8 +128,9 @@ def test_a_folder_has_one_writer_and_a_killed_one_leaves_no_lock(text, tmp_path)
             assert (tmp_path / "config.json").read_bytes() == config and process.poll() is None
         finally:
             process.kill()
-    nf.train(NTP, out=tmp_path, resume=True, stop_at=2)
-    assert nf.progress(tmp_path)["step"] == 2
+    later = RunFolder(tmp_path).lines()[-1]["step"] + 2  # it got as far as the machine let it
+    nf.train(NTP, out=tmp_path, resume=True, stop_at=later)
+    assert nf.progress(tmp_path)["step"] == later
 
 
 def test_a_run_that_finishes_while_another_is_being_planned_is_not_overwritten(text, tmp_path):
