@@ -101,7 +101,7 @@ def shortcut_loss(yours: Answer) -> None:
 
 @lesson(1)
 def answer(yours: Answer) -> None:
-    model, question = Heads(), "".join(random.choices("abcdefgh", k=12)) + "/ab="
+    model, question = Heads().double(), "".join(random.choices("abcdefgh", k=12)) + "/ab="
     written = nf.generate(model, list(question.encode()), 4, nf.Sampler(temperature=0))
     right = "".join(chr(token.id) for token in written)
     assert yours(model, question) == right, "Return four characters, and let the model read each before the next."
