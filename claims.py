@@ -39,8 +39,12 @@ def measured(script: Path, folder: Path) -> dict[str, float]:
         return TOPICS["measure"](nf.load(objective_in(script), folder))
 
 
+def about_topic(run: Trial, key: str) -> float:
+    return math.nan if run.diverged() else measured(run.script, run.run.folder).get(key, math.nan)
+
+
 def on_topics(key: str, form: str) -> Column:
-    return form, lambda run, _: math.nan if run.diverged() else measured(run.script, run.run.folder).get(key, math.nan)
+    return form, lambda run, _: about_topic(run, key)
 
 
 def excess(run: Trial) -> list[tuple[int, float]]:
@@ -167,7 +171,7 @@ CLAIMS = {
         *lower_loss("NextLat costs less loss than one MTP head", "perplexity 10.83 vs. 10.90", "NextLat", "MTP-2"),
     ],
     "little-text": [
-        Claim(f"{row} has a lower loss than NTP, on little text", "our question", BPB, row, "<", "NTP")
+        Claim(f"{row} has a lower loss than NTP, on little text", OURS, BPB, row, "<", "NTP")
         for row in list(SIX)[1:]
     ],
     "rollout": [
@@ -399,7 +403,7 @@ EXPERIMENTS = {
         flags="--layers 2 --width 64 --ffn 192 --seq-len 64 --batch-size 16 --steps 300 --eval-every 0",
         grid=["lr=6e-3,1.3e-2,2.5e-2"],
         # Every setting ends at the same loss, so choosing by that would be choosing at random.
-        tuned_by=lambda run: -on_topics("probe", "")[1](run, run),
+        tuned_by=lambda run: -about_topic(run, "probe"),
         claims=CLAIMS["topics"],
     ),
     "combine": Experiment(

@@ -283,11 +283,14 @@ class HiLP(nf.Objective):
         h = self.lm.states(batch.inputs)["h"]  # (1, T, D)
 
         # u_{t+k} sums up the states of the `length` tokens that end at t+k. Look for u^ among those of other text.
-        u, k, other = self.swa(h), self.cfg.lookahead, view.other_text
-        u_hat, later = self.upper_dynamics(u), nf.shift(u, k)  # (1, T, D)
-        others = nf.shift(self.swa(self.lm.states(other.inputs)["h"]), k)  # (B, T', D)
-        others[~other.valid(k + 1, prompt=True)] = torch.nan  # what wrapped round
+        k = self.cfg.lookahead
         length = min(self.cfg.window, k)
+        u = self.swa(h)  # (1, T, D)
+        u_hat = self.upper_dynamics(u)  # (1, T, D)
+        later = nf.shift(u, k)  # u_{t+k}
+        other_h = self.lm.states(view.other_text.inputs)["h"]  # (B, T', D), for other sequences of T' tokens
+        others = nf.shift(self.swa(other_h), k)  # their u_{t+k}
+        others[~view.other_text.valid(k + 1, prompt=True)] = torch.nan  # what wrapped round is skipped
         drifts = {"drift": drift(u_hat, later), "baseline": drift(u, later)}
         view.nearest(f"upper latent, {k} tokens ahead", u_hat, others, k - length + 1, length, **drifts)
         view.explain(

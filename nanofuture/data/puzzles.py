@@ -39,7 +39,7 @@ class Star(Task):
         fewest = max(self.nodes, 8)  # with fewer, there may be no graph to hold out
         if not fewest <= self.labels <= len(LABELS):
             raise UserError(f"{self.name} needs between {fewest} and {len(LABELS)} labels")
-        self.prompt, self.answer = 2 * (self.nodes - 1) + 4, length
+        self.answer = length
         self.edge_keys = RandomState(0).randint(10, size=(256, 256))
 
     def examples(self, rng: RandomState, n: int, split: str) -> list[Example]:

@@ -15,11 +15,7 @@ from nanofuture.infer.evaluate import evaluating
 from nanofuture.objective import Objective
 
 AHEAD, TOKENS = 8, 2**16
-STEPS, BATCH, LR = (
-    400,
-    512,
-    0.1,
-)  # for each probe; LR is divided by the square root of the width
+STEPS, BATCH, LR = 400, 512, 0.1  # for each probe; LR is divided by the square root of the width
 
 
 def probe(
