@@ -71,6 +71,14 @@ def test_accuracy_needs_the_whole_answer_and_its_end_in_each_split(task, micro_b
     assert accuracies(lambda word: word[::-1][:4]) == (pytest.approx(short), 0) and 0 < short < 1
 
 
+def test_sample_says_when_a_flag_does_not_apply_to_the_test_prompts(task, capsys):
+    nf.train(NextLat, data=task, out="run", **QUICK)
+    for words, said in [([], False), (["--draft", "2"], True), (["--draft", "2", "--prompt", "abc="], False)]:
+        capsys.readouterr()
+        nf.main(NextLat, ["sample", "run", *words])
+        assert ("--draft applies only with --prompt" in capsys.readouterr().err) == said
+
+
 def test_a_run_resumes_and_opens_but_never_runs_a_file_that_the_user_has_not_named(task, capsys):
     whole = nf.train(NextLat, data=task, out="whole", **QUICK)
     nf.train(NextLat, data=task, out="run", stop_at=2, **QUICK)

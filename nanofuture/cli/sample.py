@@ -14,6 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nanofuture.base.errors import Parser, notice, printable, whole_number
+from nanofuture.base.flags import spelled
 from nanofuture.cli.opening import open_run
 from nanofuture.data.examples import TaskCorpus
 from nanofuture.data.finding import is_task
@@ -74,6 +75,9 @@ def sample_command(cls: type[Objective], parser: Parser, argv: list[str]) -> Non
         prompts = read_prompts(args.prompts, args.encoding) if args.prompts else [args.prompt]
         print_samples(model, prompts, args, sampling, options)
     elif not args.prompt and is_task(model.cfg):
+        unused = [name for name in (*sampling, "tokens", "draft") if getattr(args, name) != parser.get_default(name)]
+        if unused:
+            notice(f"test prompts are answered as in validation; {spelled(unused[0])} applies only with --prompt")
         print_answers(model, args.head)
     else:
         print_sample(model, args.prompt, args.tokens, sampling, args.colour, **options)
