@@ -209,6 +209,17 @@ def test_rows_of_different_contexts_are_scored_on_the_same_text(text, tmp_path, 
     assert [trial.cfg.eval_tokens for (trial,) in seen] == [2**16, 2**16, 0, 0]
 
 
+@pytest.mark.parametrize("last, diverged", [(6.5, False), (40.0, True)])
+def test_a_run_that_began_worse_than_a_guess_does_not_diverge_by_a_noisy_batch(tmp_path, last, diverged):
+    run = RunFolder(tmp_path)
+    lines = [{"step": 1, "loss": 6.1}, {"step": 9, "loss": last}, {"step": 9, "val_loss": last - 0.9}]
+    run.log.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (tmp_path / "finished").touch()
+    trial = Trial(ROOT / "ntp.py", [], run, 1, {}, guessing={"val_loss": math.log(257)})
+    assert trial.diverged() == diverged
+    assert trial.last("val_loss") == (math.log(257) if diverged else last - 0.9)
+
+
 def test_one_diverged_seed_does_not_hide_the_others():
     base = {"setting": "", "val_bpb": [2.0, 2.1, 2.2], "diverged": [False] * 3, "tuning": []}
     row = {"setting": "", "val_bpb": [2.1, 2.2, 8.0], "diverged": [False, False, True]}

@@ -86,13 +86,14 @@ class Trial:
         write_atomically(self.run.folder / "finished", lambda file: file.write(outcome.encode()))
 
     def diverged(self) -> bool:
-        """Whether a figure stopped being finite, or the run ended worse than it began and worse than a guess."""
+        """Whether a figure stopped being finite, or the run ended worse than a guess, with its loss doubled."""
         if not self.finished():
             return False
         if (self.run.folder / "finished").read_bytes():
             return True
         losses, final = self.curve("loss"), self.curve("val_loss")[-1][1]
-        rose = bool(losses) and losses[-1][1] > losses[0][1]
+        # A model can begin worse than a guess, as on new data, and then two batches' losses differ by chance.
+        rose = bool(losses) and losses[-1][1] > 2 * losses[0][1]
         return not math.isfinite(final) or (rose and final > self.guessing.get("val_loss", math.inf))
 
     def scores(self, data: str | None = None) -> dict[str, Any]:
