@@ -383,7 +383,7 @@ EXPERIMENTS = {
         rows=SIX,
         settings={"code": CODE},
         columns={f"probe loss, {k} ahead": probed(k) for k in (1, 2, 4, 8)},
-        plot=Curves("tokens ahead", "probe loss, nats", {"": lambda run: [*enumerate(run.probed()["loss"], 1)]}),
+        plot=[f"probe loss, {k} ahead" for k in (1, 2, 4, 8)],  # on one axis, the methods' curves overlap
         flags=f"{NARROW} --lr 2.5e-2",  # the learning rate that `text` chooses for all six
         claims=CLAIMS["probe"],
     ),
