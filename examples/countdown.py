@@ -30,7 +30,7 @@ def result(a: int, sign: str, b: int) -> int | None:
 
 class Countdown(nf.Task):
     vocabulary = [str(number) for number in range(1, LARGEST + 1)] + list("+-*/=,|_")  # a number is one token
-    tiny = dict(batch_size=64, steps=3000, lr=3e-3, eval_every=500, eval_tokens=30_000)
+    tiny = dict(layers=4, width=64, ffn=128, batch_size=64, steps=2000, lr=1e-2, eval_every=500, eval_tokens=30_000)
 
     def example(self, rng: RandomState, split: str) -> tuple[str, str]:
         """Combines random numbers at random, until that ends in a target of two digits."""
