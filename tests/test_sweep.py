@@ -16,6 +16,7 @@ from methods import OBJECTIVES, ROOT, SHAPE, argv, needs_packages
 
 import nanofuture as nf
 import reproduce
+from nanofuture.data.examples import TaskCorpus
 from nanofuture.lab import intervals, keys, search
 from nanofuture.lab.results import against_baseline
 from nanofuture.lab.schedule import Schedule
@@ -135,6 +136,16 @@ def test_a_task_is_judged_by_accuracy_and_counts_the_seeds_that_solve_it(sweep):
     assert (found["metric"], idle["solved"], ntp["solved"], ntp["difference"]) == ("accuracy", 0, 1, 1)
     assert ntp["verdict"] == "none: the baseline is below chance"  # untrained, it cannot even name a node
     assert ntp["solved_interval"] == pytest.approx([0.3424, 1], abs=1e-4)
+
+
+def test_planning_more_runs_draws_no_more_of_a_task(sweep, monkeypatch):
+    measure, opened, counts = TaskCorpus._measure, [], []
+    monkeypatch.setattr(TaskCorpus, "_measure", lambda *args: opened.append(measure(*args)))
+    for seeds in (2, 6):
+        sweep("ntp", "nextlat", "--dry-run", *argv(data="star-2-2", seq_len=10, seeds=seeds))
+        counts.append(len(opened))
+        opened.clear()
+    assert counts[0] == counts[1] > 0
 
 
 def test_a_key_follows_the_package_and_what_a_script_imports(text, tmp_path, monkeypatch):

@@ -39,6 +39,19 @@ def counted_flops(cls: type[Objective], cfg: Config) -> float:
     return meter.metered(build(cls, one_row), meter.random_batch(one_row, 1))["flops"]
 
 
+def opening_once() -> Callable[[Config], Corpus]:
+    """A `corpus_of` that remembers: drawing a task's test examples can take seconds, and all runs share them."""
+    corpora: dict[str, Corpus] = {}
+
+    def opened(cfg: Config) -> Corpus:
+        name = repr([getattr(cfg, flag) for flag in (*WHERE_FROM, "tokenizer", "data_rules")])
+        if name not in corpora:
+            corpora[name] = corpus_of(cfg)
+        return corpora[name]
+
+    return opened
+
+
 class Schedule:
     """Every run is known, and every mistake refused, before the first one starts."""
 
@@ -57,7 +70,7 @@ class Schedule:
         self.rows = {label: Entry.of(row) for label, row in experiment.rows.items()}
         self.first = next(iter(self.rows))
         self.keys = [(setting, row) for setting in experiment.settings for row in self.rows]
-        self._corpora: dict[str, Corpus] = {}
+        self._task, self._corpus = opening_once(), opening_once()  # two, as the first opens without its notices
         self._flops: dict[str, float] = {}
         self._guessing: dict[str, dict[str, float]] = {}
         self.axes: dict[Key, Axes] = {}
@@ -78,16 +91,11 @@ class Schedule:
     def _configure(self, key: Key, words: list[str]) -> tuple[Config, Corpus]:
         entry = self.rows[key[1]]
         try:
-            flags = with_defaults(entry.objective, entry.flags(words), inherit="{baseline}" not in entry.words)
+            inherit = "{baseline}" not in entry.words
+            flags = with_defaults(entry.objective, entry.flags(words), inherit, self._task)
             return completed(entry.objective, flags, self._corpus)
         except UserError as error:
             raise UserError(f"{key[1]}: {error}" if not str(error).startswith(key[1]) else error) from error
-
-    def _corpus(self, cfg: Config) -> Corpus:
-        name = repr([getattr(cfg, flag) for flag in (*WHERE_FROM, "tokenizer", "data_rules")])
-        if name not in self._corpora:
-            self._corpora[name] = corpus_of(cfg)
-        return self._corpora[name]
 
     def config(self, key: Key, chosen: Flags) -> tuple[Config, Corpus]:
         """Before any steps are added or taken away for equality."""

@@ -50,13 +50,15 @@ def is_smoke_test(size: str, data: str) -> bool:
     return size in GPU_SIZES and data == "stdlib"
 
 
-def with_defaults(cls: type[Objective], typed: dict[str, Any], inherit: bool = True) -> dict[str, Any]:
+def with_defaults(
+    cls: type[Objective], typed: dict[str, Any], inherit: bool = True, opened: Callable[[Config], Corpus] = corpus_of
+) -> dict[str, Any]:
     """`typed`, over the flags that the data and, with `inherit`, --init-from bring. `Config` puts the rest below."""
     config = cls.config_class()
     parent = _inherited(cls, typed) if inherit and typed.get("init_from") else {}
     given = parent | typed
     size, data = given.get("size", config.size), given.get("data", config.data)
-    task = _task(config, given)
+    task = _task(config, given, opened)
 
     flags: dict[str, Any] = {}
     classic = (task and size != "pretrained") or (parent and given["tie"] and not given["zero_init"])
@@ -72,11 +74,11 @@ def with_defaults(cls: type[Objective], typed: dict[str, Any], inherit: bool = T
     return flags | given
 
 
-def _task(config: type[Config], given: dict[str, Any]) -> TaskCorpus | None:
+def _task(config: type[Config], given: dict[str, Any], opened: Callable[[Config], Corpus]) -> TaskCorpus | None:
     """Its defaults depend on how long its examples are, so it is opened early, and again with the final flags."""
     cfg = Config(**{name: given.get(name, getattr(config, name)) for name in (*WHERE_FROM, "tokenizer")})
     with redirect_stderr(io.StringIO()):
-        corpus = corpus_of(cfg) if is_task(cfg) else None
+        corpus = opened(cfg) if is_task(cfg) else None
     return corpus if isinstance(corpus, TaskCorpus) else None
 
 
