@@ -369,8 +369,10 @@ def scale_to_width(cfg: Config) -> None:
 
 def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
     """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
-    flags: dict[str, Any] = {"latent_lr": 1e-3, "latent_weight": 10.0, "upper_weight": 1.0}  # not width-scaled
+    flags: dict[str, Any] = {}
     flags["lookahead"] = min(Config.lookahead, task.prompt + task.answer - 1)  # any further, u would have no target
+    if task.kind:  # a built-in one. Your own keeps the width-scaled defaults, as in nextlat.py
+        flags |= {"latent_lr": 1e-3, "latent_weight": 10.0, "upper_weight": 1.0}
     if task.kind == "star":
         # NextLat's authors roll out for two steps fewer than the path has nodes, and weigh all losses alike.
         flags |= {"horizon": max(task.answer - 2, 1), "latent_weight": 1.0, "kl_weight": 1.0}

@@ -246,7 +246,9 @@ def scale_to_width(cfg: Config) -> None:
 
 def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
     """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
-    flags: dict[str, Any] = {"latent_lr": 1e-3, "latent_weight": 10.0}  # tasks were tried at these only
+    if not task.kind:  # your own task keeps the width-scaled defaults: a weight of 10 collapses a narrow model's states
+        return {}
+    flags: dict[str, Any] = {"latent_lr": 1e-3, "latent_weight": 10.0}  # the puzzles were tried at these only
     if task.kind == "star":
         # NextLat's authors roll out for two steps fewer than the path has nodes, and weigh all losses alike.
         flags |= {"horizon": max(task.answer - 2, 1), "latent_weight": 1.0, "kl_weight": 1.0}

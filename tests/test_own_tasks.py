@@ -119,6 +119,12 @@ def test_init_from_keeps_the_objectives_flags_on_the_same_task_however_it_is_nam
     assert plan(NextLat, dict(init_from="run", data="./task.py"))[0].combine == "mlp"
 
 
+@pytest.mark.parametrize("script", ["nextlat", "hilp"])
+def test_a_users_task_keeps_the_width_scaled_weight_of_the_latent_loss(script, task):
+    cfg, _ = plan(OBJECTIVES[script], dict(data=task, width=96))
+    assert (cfg.latent_weight, cfg.latent_lr) == (10 / 16, 4e-3)
+
+
 def test_an_instance_trains_as_its_file_does(task):
     instance = runpy.run_path(task)["Reverse"]()
     model = nf.train(NTP, data=instance, out="instance", **QUICK)
