@@ -291,12 +291,12 @@ EXPERIMENTS = {
     ),
     "countdown": Experiment(
         "NextLat solves more of Countdown than NTP",
-        "90 min",
+        "35 min",
         rows={"NTP": "ntp", "NextLat": "nextlat"},
         settings={"Countdown": "--data {countdown}"},
         columns={"accuracy": SOLVED["accuracy"], "loss": (".3f", lambda run, _: run.last("val_loss"))},
         plot=["accuracy", "loss"],
-        seeds=range(100, 105),
+        seeds=range(105, 110),  # 100 to 104 took part in choosing the default latent weight
         claims=CLAIMS["countdown"],
     ),
     "siblings": Experiment(
