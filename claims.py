@@ -148,6 +148,12 @@ CLAIMS = {
         Claim("NTP does not solve G(2,6), with a token for each edge", OURS, "accuracy", "NTP", "<", 0.95),
         Claim("NextLat beats NTP there", OURS, "accuracy", "NextLat", ">", "NTP"),
     ],
+    "star-heads": [
+        Claim("One extra MTP head fades as the path grows", "it degrades",
+              "accuracy", ("G(2,6)", "MTP-2"), "<", ("G(2,4)", "MTP-2")),
+        Claim("FSP's bag beats it on the longer path", "100% on G(2,6) and G(2,8)",
+              "accuracy", ("G(2,6)", "FSP-BoW"), ">", ("G(2,6)", "MTP-2")),
+    ],
     "a5": [
         Claim("NextLat's dynamics track a state at over 95%, at twice the training length",
               "over 95% at three times", "dynamics, 8 elements", "NextLat", ">", 0.95),
@@ -268,6 +274,17 @@ EXPERIMENTS = {
         plot=ACCURACY,
         seeds=range(100, 110),
         claims=CLAIMS["star-edges"],
+    ),
+    "star-heads": Experiment(
+        "FSP's bag keeps working on a longer path, where one extra MTP head fades",
+        "35 min",
+        rows={"MTP-2": "mtp --future-tokens 2", "FSP-BoW": "fsp"},
+        settings={"G(2,4)": "--data star-2-4-edges --steps 1000", "G(2,6)": "--data star-2-6-edges"},
+        columns=SOLVED,
+        plot=ACCURACY,
+        grid=["head-lr=1e-4,2.5e-3"],
+        seeds=range(100, 105),
+        claims=CLAIMS["star-heads"],
     ),
     "a5": Experiment(
         "NextLat's dynamics model tracks a state for longer than the transformer that taught it",
