@@ -277,7 +277,7 @@ EXPERIMENTS = {
     ),
     "star-heads": Experiment(
         "FSP's bag keeps working on a longer path, where one extra MTP head fades",
-        "35 min",
+        "30 min",
         rows={"MTP-2": "mtp --future-tokens 2", "FSP-BoW": "fsp"},
         settings={"G(2,4)": "--data star-2-4-edges --steps 1000", "G(2,6)": "--data star-2-6-edges"},
         columns=SOLVED,
