@@ -18,7 +18,6 @@ ON_STAR = {"NTP": "ntp", "MTP": "mtp", "MTP, linear": "mtp --variant linear --he
 CODE, PROSE = "--data {code}", "--data {prose}"
 NARROW = "--width 64 --ffn 192 --steps 500 --eval-every 0"
 SLIM = "--width 32 --ffn 96 --heads 2 --seq-len 64 --steps 400 --eval-every 0"
-MODULE_ALONE = "ncp --revive-weight 0 --alpha 0 --residuals none"
 RATES = ["lr=1.3e-2,2.5e-2,5e-2"]  # every row on text is tuned over these
 STAR_PAPERS = "--layers 12 --width 384 --ffn 1024 --heads 6 --kv-heads 6 --batch-size 512 --steps 20000"
 TOPICS = runpy.run_path(str(Path(__file__).parent / "examples/topics.py"))
@@ -70,6 +69,7 @@ def concept_rows(compute_matched: int, parameter_matched: int) -> dict[str, str]
         "NTP, parameter-matched": f"ntp --layers {parameter_matched}",
         "NTP, per-layer QK norm": "ntp --qk-norm layer",
         "+ concept module": f"{ncp} --alpha 0 --residuals none",
+        "+ concept module, --graft": f"{ncp} --alpha 0 --residuals none --graft",
         "+ residuals": f"{ncp} --alpha 0",
         "+ NCP loss = NCP": ncp,
         "NCP, Block AttnRes": f"{ncp} --residuals attnres",
@@ -216,6 +216,7 @@ CLAIMS = {
         Claim("NCP reaches NTP's loss on half the tokens", "51.3% of them", BPB, "NCP, half the tokens", "<", "NTP"),
         Claim("NCP beats the compute-matched baseline", "a lower loss", BPB, NCP, "<", "NTP, compute-matched"),
         Claim("Its concept module helps", "a lower loss", BPB, "+ concept module", "<", "NTP"),
+        Claim("It costs less with --graft", OURS, BPB, "+ concept module, --graft", "<", "+ concept module"),
         Claim("Its residuals help", "0.032 nats lower, at 1B", BPB, "+ residuals", "<", "+ concept module"),
         Claim("They beat Block AttnRes", "0.014 nats lower, at 1B", BPB, NCP, "<", "NCP, Block AttnRes"),
         Claim("Its own loss helps", "a lower loss", BPB, NCP, "<", "+ residuals"),
@@ -224,10 +225,6 @@ CLAIMS = {
               ACCEPTED, "NCP + MTP + gate", ">", "NCP + MTP"),
         Claim("Per-head QK norm holds logits lower than per-layer", "it stops their growth",
               "top logit", "NTP", "<", "NTP, per-layer QK norm"),
-    ],
-    "concept-module": [
-        Claim("NCP's concept module costs less with --graft", OURS,
-              BPB, "+ concept module, --graft", "<", "+ concept module"),
     ],
     "adapt": [
         Claim("Adapting NCP's codebooks forgets less than LoRA", "after code it forgets more: −0.42 vs. −0.11",
@@ -450,16 +447,6 @@ EXPERIMENTS = {
         flags=SLIM,
         grid=RATES,
         claims=CLAIMS["concepts"],
-    ),
-    "concept-module": Experiment(
-        "What NCP's concept module costs comes from how it is joined to the backbone",
-        "7 min",
-        rows={"NTP": "ntp", "+ concept module": MODULE_ALONE, "+ concept module, --graft": f"{MODULE_ALONE} --graft"},
-        settings={"code": f"{CODE} --layers 16 --lr 2.5e-2"},  # the learning rate that `concepts` chooses
-        columns=BITS,
-        plot=[BPB],
-        flags=SLIM,
-        claims=CLAIMS["concept-module"],
     ),
     "adapt": Experiment(
         "From prose to code, training only the codebooks forgets less, and runs faster, than LoRA or full tuning",
