@@ -109,15 +109,6 @@ def solves(row: str, published: str) -> Claim:
     return Claim(f"{row} beats NTP on path-star", published, "accuracy", row, ">", "NTP")
 
 
-def lower_loss(text: str, published: str, row: str, than: str) -> list[Claim]:
-    """On code and on prose, at equal tokens, as the papers compare."""
-    return [
-        Claim(f"{text}, on {corpus}", published, BPB, (setting, row), "<", (setting, than))
-        for corpus in ("code", "prose")
-        for setting in [f"{corpus}, equal tokens"]
-    ]
-
-
 def on_both(text: str, published: str, column: str, row: str, direction: Literal["<", ">"], than: str) -> list[Claim]:
     return [
         Claim(f"{text}, on {corpus}", published, column, (corpus, row), direction, (corpus, than))
@@ -173,8 +164,9 @@ CLAIMS = {
         sooner("FSP-RevLM", 8, "sooner throughout"),
     ],
     "text": [
-        *lower_loss("NCP has a lower loss than NTP", "0.091 nats lower", "NCP", "NTP"),
-        *lower_loss("NextLat costs less loss than one MTP head", "perplexity 10.83 vs. 10.90", "NextLat", "MTP-2"),
+        *on_both("NCP has a lower loss than NTP", "0.091 nats lower", BPB, "NCP", "<", "NTP"),
+        *on_both("NextLat costs less loss than one MTP head", "perplexity 10.83 vs. 10.90",
+                 BPB, "NextLat", "<", "MTP-2"),
     ],
     "little-text": [
         Claim(f"{row} has a lower loss than NTP, on little text", OURS, BPB, row, "<", "NTP")
@@ -332,8 +324,8 @@ EXPERIMENTS = {
         scaled={"flags": STAR_PAPERS},
     ),
     "text": Experiment(
-        "Looking ahead lowers bits per byte on code and prose, at equal tokens and at equal FLOPs",
-        "105 min",
+        "Looking ahead lowers bits per byte on code and prose",
+        "60 min",
         rows={
             "NTP": "ntp",
             "MTP": "mtp",
@@ -346,13 +338,7 @@ EXPERIMENTS = {
             "FSP-RevLM": "fsp --summary revlm",
             "NCP": "ncp",
         },
-        settings={
-            "code, equal tokens": CODE,
-            "code, equal FLOPs": CODE,
-            "prose, equal tokens": PROSE,
-            "prose, equal FLOPs": PROSE,
-        },
-        equal_flops=("code, equal FLOPs", "prose, equal FLOPs"),
+        settings={"code": CODE, "prose": PROSE},
         columns=BITS,
         plot=["bits per byte"],
         flags=NARROW,
@@ -422,7 +408,7 @@ EXPERIMENTS = {
     ),
     "combine": Experiment(
         "glu_cross beats concat in loss and in step time",
-        "9 min",
+        "5 min",
         rows={"concat": "hilp --combine concat", "glu_cross": "hilp --combine glu_cross"},
         settings={"code": CODE},
         columns=BITS | STEP_MS,

@@ -43,16 +43,12 @@ def config(trial):
 def test_every_row_parses_and_shares_its_baselines_seed_and_optimizer(name, size, text, tmp_path):
     found = grid(name, text, tmp_path, size, argv(layers=2) if name == "text" else ())
     shared = {}
-    for (setting, row), trials in found.items():
+    for (setting, _), trials in found.items():
         for seed, trial in enumerate(trials):
             cfg = config(trial)[1]
             ours = cfg.seed, cfg.optimizer, cfg.lr, cfg.batch_size, cfg.seq_len, cfg.width
             assert shared.setdefault((setting, seed), ours) == ours
             assert cfg.seed == reproduce.EXPERIMENTS[name].seeds[seed]
-        if "equal FLOPs" in setting and "code" in setting:
-            base = config(found[setting, "NTP"][0])
-            spent, budget = (reproduce.flops_a_token(*pair) * pair[1].steps for pair in (config(trials[0]), base))
-            assert spent == pytest.approx(budget, rel=0.01) and (row == "NTP" or cfg.steps < base[1].steps)
 
 
 @needs_packages("peft", "matplotlib")
@@ -135,24 +131,27 @@ def test_siblings_are_tuned_for_speed_and_not_for_where_they_end(tmp_path):
 
 def test_each_row_is_judged_against_the_first_of_its_own_setting():
     bits = {
-        ("code, equal tokens", "NTP"): [3.0, 3.1, 3.2, 3.3, 3.4],
-        ("code, equal tokens", "NCP"): [2.0, 2.1, 2.2, 2.3, 2.5],
-        ("code, equal FLOPs", "NTP"): [1.0, 1.1, 1.2, 1.3, 1.4],
-        ("code, equal FLOPs", "NCP"): [2.0, 2.1, 2.2, 2.3, 2.5],
+        ("code", "NTP"): [3.0, 3.1, 3.2, 3.3, 3.4],
+        ("code", "NCP"): [2.0, 2.1, 2.2, 2.3, 2.5],
+        ("prose", "NTP"): [1.0, 1.1, 1.2, 1.3, 1.4],
+        ("prose", "NCP"): [2.0, 2.1, 2.2, 2.3, 2.5],
     }
     results = [
-        {"setting": setting, "row": row, "bits per byte": values, "% over the baseline": [0.0] * 5, "steps": 7}
+        {"setting": setting, "row": row, "bits per byte": values, "% over the baseline": [0.0] * 5}
         for (setting, row), values in bits.items()
     ]
     lines = tabulate(reproduce.EXPERIMENTS["text"], results).splitlines()[2:]
-    assert [[cell.strip() for cell in line.split("|")[-4:-1]] for line in lines] == [
-        ["7", "-", "-"],
-        ["7", "-0.980 [-1.036, -0.924]", "better"],
-        ["7", "-", "-"],
-        ["7", "+1.020 [+0.964, +1.076]", "worse"],
+    assert [[cell.strip() for cell in line.split("|")[-3:-1]] for line in lines] == [
+        ["-", "-"],
+        ["-0.980 [-1.036, -0.924]", "better"],
+        ["-", "-"],
+        ["+1.020 [+0.964, +1.076]", "worse"],
     ]
-    (judged,) = verdicts(reproduce.EXPERIMENTS["text"], results)
-    assert judged["measured"] == "bits per byte, NCP − NTP"
+    judged = verdicts(reproduce.EXPERIMENTS["text"], results)
+    assert [(claim["measured"], claim["verdict"]) for claim in judged] == [
+        ("bits per byte, NCP − NTP", "holds"),
+        ("bits per byte, NCP − NTP", "fails"),
+    ]
 
 
 @pytest.mark.parametrize(

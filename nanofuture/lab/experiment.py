@@ -43,8 +43,7 @@ class Experiment:
     plot: list[str] | Curves  # the columns to draw, or curves
     flags: str = ""  # for every run, unless --size is given
     scaled: dict[str, Any] = field(default_factory=dict)  # the fields that a --size above tiny changes
-    equal_flops: tuple[str, ...] = ()  # settings in which each row gets the steps that the baseline's FLOPs buy
-    equal: Literal["tokens", "flops"] | None = None  # the same, for all settings
+    equal: Literal["tokens", "flops"] | None = None  # each row gets the steps that this budget of the baseline's buys
     grid: Sequence[str] = ()  # as --grid takes them: what each row is tuned over
     tuning_seeds: int = 1
     seeds: range = range(5)  # those that are reported; no default was chosen on them

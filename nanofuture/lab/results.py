@@ -106,8 +106,6 @@ def _cells(experiment: Experiment, result: Row, results: list[Row]) -> Row:
         cells["solved"] = f"{round(fraction * n)} of {n} [{low:.0%}, {high:.0%}]"
     if any(result.get("diverged", ())):
         cells["diverged"] = f"{sum(result['diverged'])} of {len(result['diverged'])}"
-    if experiment.equal_flops:
-        cells["steps"] = str(result["steps"])
     if experiment.shows_cost:
         cells |= {"tokens": f"{result['tokens']:,}", "FLOPs": f"{result['flops']:.3g}"}
     if found := against_baseline(result, results, experiment.ranked_by):

@@ -114,7 +114,7 @@ class Schedule:
     def _equal_steps(self, key: Key, chosen: Flags) -> list[str]:
         """The steps that the first row's budget buys. That budget is as typed, whatever its tuning chooses."""
         setting, row = key
-        measure = "flops" if setting in self.experiment.equal_flops else self.experiment.equal
+        measure = self.experiment.equal
         if measure is None:
             return []
         base, own = self.config((setting, self.first), {})[0], self.config(key, chosen)[0]
