@@ -277,12 +277,12 @@ EXPERIMENTS = {
     ),
     "a5": Experiment(
         "NextLat's dynamics model tracks a state for longer than the transformer that taught it",
-        "15 min",
+        "25 min",
         rows={"NextLat": "nextlat"},
         settings={"A5": "--data a5-4"},
         columns=TRACKING,
         plot=BY_POSITION,
-        seeds=range(100, 110),
+        seeds=range(110, 120),  # 100 to 109 took part in choosing the settings
         claims=CLAIMS["a5"],
     ),
     "a5-hilp": Experiment(
@@ -292,7 +292,7 @@ EXPERIMENTS = {
         settings={"A5": "--data a5-4"},
         columns=TRACKING,
         plot=BY_POSITION,
-        seeds=range(100, 103),
+        seeds=range(110, 115),
         claims=CLAIMS["a5-hilp"],
     ),
     "countdown": Experiment(

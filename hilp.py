@@ -379,8 +379,8 @@ def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
         if size == "tiny":
             flags["latent_lr"] = 3e-3  # the backbone's learning rate there
     if task.kind == "a5":  # state tracking, as in nextlat.py
-        flags |= {"combine": "concat", "kl_weight": 0.0, "latent_weight": 0.5, "upper_weight": 0.5, "latent_lr": 1e-2}
-        flags["horizon"] = min(2, task.answer - 1)
+        flags |= {"combine": "concat", "kl_weight": 0.0, "latent_weight": 5.0, "upper_weight": 0.5, "latent_lr": 1e-2}
+        flags["horizon"] = min(3, task.answer - 1)
     return flags
 
 

@@ -255,8 +255,8 @@ def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
         if size == "tiny":
             flags["latent_lr"] = 3e-3  # the backbone's learning rate there
     if task.kind == "a5":  # state tracking: NextLat's authors use their own f there, and no KL
-        flags |= {"combine": "mlp", "kl_weight": 0.0, "latent_weight": 0.5, "latent_lr": 1e-2}
-        flags["horizon"] = min(2, task.answer - 1)  # a second step teaches f to read its own output
+        flags |= {"combine": "mlp", "kl_weight": 0.0, "latent_weight": 5.0, "latent_lr": 1e-2}
+        flags["horizon"] = min(3, task.answer - 1)  # further steps teach f to read its own output
     return flags
 
 

@@ -148,7 +148,7 @@ class A5(Task):
     kind, aligned, splits = "a5", True, ("long",)
     tiny = dict(  # with 3 layers the transformer learns the task too, but the dynamics often fail beyond it
         layers=5, width=64, ffn=96, heads=4, kv_heads=4, tie=False, zero_init=True, split_qkv=True,
-        batch_size=128, steps=2000, lr=1e-2, decay=0.5, weight_decay=0.4,
+        batch_size=128, steps=3600, lr=1e-2, decay=0.9, weight_decay=0.4,
         eval_every=400, eval_tokens=5000, save_every=1000,
     )  # fmt: skip
 
