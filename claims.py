@@ -287,7 +287,7 @@ EXPERIMENTS = {
     ),
     "a5-hilp": Experiment(
         "HiLP's dynamics track it further than NextLat's do, given the same network for them",
-        "12 min after a5",
+        "35 min after a5",
         rows={"NextLat": "nextlat", "NextLat, concat": "nextlat --combine concat", "HiLP": "hilp"},
         settings={"A5": "--data a5-4"},
         columns=TRACKING,
