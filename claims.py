@@ -297,7 +297,7 @@ EXPERIMENTS = {
     ),
     "countdown": Experiment(
         "NextLat solves more of Countdown than NTP",
-        "35 min",
+        "30 min",
         rows={"NTP": "ntp", "NextLat": "nextlat"},
         settings={"Countdown": "--data {countdown}"},
         columns={"accuracy": SOLVED["accuracy"], "loss": (".3f", lambda run, _: run.last("val_loss"))},
