@@ -51,6 +51,17 @@ def test_every_row_parses_and_shares_its_baselines_seed_and_optimizer(name, size
             assert cfg.seed == reproduce.EXPERIMENTS[name].seeds[seed]
 
 
+@pytest.mark.slow
+def test_at_equal_flops_every_method_spends_the_baselines_budget_with_its_teacher(text, tmp_path, monkeypatch):
+    monkeypatch.setitem(reproduce.EXPERIMENTS, "text", replace(reproduce.EXPERIMENTS["text"], equal="flops"))
+    found = grid("text", text, tmp_path, typed=argv(layers=2))
+    base = config(found["code", "NTP"][0])
+    for row in reproduce.EXPERIMENTS["text"].rows:
+        own = config(found["code", row][0])
+        spent, budget = (reproduce.flops_a_token(*pair) * pair[1].steps for pair in (own, base))
+        assert spent == pytest.approx(budget, rel=0.01) and (row == "NTP" or own[1].steps < base[1].steps)
+
+
 @needs_packages("peft", "matplotlib")
 def test_an_experiment_runs_and_then_skips_what_is_finished(text, tmp_path, capsys, monkeypatch):
     def in_this_process(trial, *words):  # test_sweep.py starts real ones
