@@ -43,7 +43,7 @@ class Experiment:
     plot: list[str] | Curves  # the columns to draw, or curves
     flags: str = ""  # for every run, unless --size is given
     scaled: dict[str, Any] = field(default_factory=dict)  # the fields that a --size above tiny changes
-    equal: Literal["tokens", "flops"] | None = None  # each row gets the steps that this budget of the baseline's buys
+    equal: Literal["tokens", "flops"] | None = None  # the baseline's budget in these sets each row's steps
     grid: Sequence[str] = ()  # as --grid takes them: what each row is tuned over
     tuning_seeds: int = 1
     seeds: range = range(5)  # those that are reported; no default was chosen on them
