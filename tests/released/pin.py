@@ -1,30 +1,30 @@
 """Records a release for test_released.py. From a checkout of that release:
 
-    PYTHONPATH=.:examples python THIS_FILE FOLDER
+    PYTHONPATH=.:examples:tests python THIS_FILE FOLDER
 
 A folder that has been recorded is never recorded again or edited.
 """
 
-import ast
 import contextlib
 import importlib
-import inspect
 import io
 import json
 import os
 import re
+import shutil
 import sys
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from test_pretrained import saved
 
 import data
 import nanofuture as nf
 from nanofuture.train.plan import plan
 
 SCRIPTS = {"ntp": "NTP", "mtp": "MTP", "nextlat": "NextLat", "hilp": "HiLP", "fsp": "FSP", "ncp": "NCP"}
-EXAMPLES = {"top": "TOP", "block_drafter": "BlockDrafter"}
+EXAMPLES = {"top": "TOP", "block_drafter": "BlockDrafter", "jtp": "JTP"}
 SHAPE = dict(layers=2, width=8, ffn=8, heads=2, kv_heads=1, batch_size=4, micro_batch=3, device="cpu")
 SCHEDULE = dict(steps=8, log_every=1, eval_every=4, eval_tokens=64)
 RUNS = {
@@ -32,7 +32,7 @@ RUNS = {
     "mtp": ("mtp", dict(future_tokens=3)),
     "deepseek": ("mtp", dict(variant="deepseek", future_tokens=3)),
     "nextlat": ("nextlat", dict(horizon=2)),
-    "hilp": ("hilp", {}),
+    "hilp": ("hilp", dict(keep_every=2)),
     "bow": ("fsp", {}),
     "revlm": ("fsp", dict(summary="revlm")),
     "ncp": ("ncp", dict(entries=8, future_tokens=2, concept_gate=True)),
@@ -42,7 +42,27 @@ RUNS = {
     "attnres": ("ncp", dict(entries=8, residuals="attnres")),
     "top": ("top", {}),
     "drafter": ("block_drafter", dict(init_from="ncp", concept_gate=True)),
+    "jtp": ("jtp", {}),
+    "plain-ncp": ("ncp", dict(entries=8, layers=4)),
+    "plain-drafter": ("block_drafter", dict(init_from="plain-ncp", layers=4)),
+    "lora": ("ncp", dict(init_from="plain-ncp", layers=4, adapt="lora")),
+    "frozen": ("nextlat", dict(init_from="ntp", freeze=True, draft_vocab=6, horizon=2, batch_size=8)),
+    "frozen-mtp": ("mtp", dict(init_from="ntp", freeze=True, draft_vocab=6, future_tokens=2)),
+    "pretrained": ("nextlat", dict(init_from="llama", data="text")),
+    "pretrained-frozen": ("hilp", dict(init_from="llama", data="text", freeze=True, draft_vocab=6)),
+    "pairs": ("ntp", dict(data="pairs.jsonl", prompt_field="q", answer_field="a")),
+    "task": ("nextlat", dict(data="reverse.py")),
+    "a5": ("hilp", dict(data="a5-4")),
+    "branched": ("hilp", dict(branch="hilp/checkpoint-2.pt", lr=0.02)),
 }
+TASK = """import nanofuture as nf
+
+
+class Reverse(nf.Task):
+    def example(self, rng, split):
+        word = "".join(rng.choice(list("abcdefgh"), rng.randint(2, 6)))
+        return word + "=", word[::-1]
+"""
 PROMPT = list(b"def f3(x):")
 
 
@@ -55,19 +75,30 @@ def record_runs():
     for i in range(6):
         Path(f"text/{i}.txt").write_text(f"def f{i}(x):\n" + f"    x += {i * i}\n" * (3 + i) + "    return x\n")
     data.main(["text", "--out", "shards", "--tokenizer", "bytes"])
+    Path("reverse.py").write_text(TASK)
+    Path("pairs.jsonl").write_text("".join(json.dumps({"q": f"{i}+{i}=", "a": str(2 * i)}) + "\n" for i in range(60)))
+    saved(Path("llama"), tied=False)
     expected = {}
     for name, (script, own) in RUNS.items():
-        cls, flags = objective(script), SHAPE | SCHEDULE | dict(data="shards", seq_len=16) | own
+        shape = dict(batch_size=4, device="cpu") if own.get("init_from") == "llama" else SHAPE
+        cls, flags = objective(script), shape | SCHEDULE | dict(data="shards", seq_len=16) | own
         nf.train(cls, **flags, out=name, stop_at=4)
         with torch.no_grad():
             logits = nf.load(cls, name).lm(torch.tensor([PROMPT]))[0]
         nf.train(cls, **flags, out="whole")
         log = [json.loads(line) | {"seconds": 0} for line in Path("whole/log.jsonl").read_text().splitlines()]
         expected[name] = {"prompt": PROMPT, "logits": logits, "log": log}
-        for path in sorted(Path("whole").rglob("*"), reverse=True):
-            path.rmdir() if path.is_dir() else path.unlink()
-        Path("whole").rmdir()
+        shutil.rmtree("whole")
     torch.save(expected, "expected.pt")
+
+    # Left out: the pretrained model, which a run must open without, and what git has already or no run needs.
+    for folder in [Path("llama"), *Path().rglob("nanofuture"), *Path().rglob("__pycache__")]:
+        shutil.rmtree(folder, ignore_errors=True)
+    for path in [*Path().rglob(".lock"), *Path().rglob("best.pt")]:
+        if path != Path("hilp/best.pt"):
+            path.unlink()
+    for path in Path().rglob("config.json"):
+        path.write_text(path.read_text().replace(str(Path.cwd()), "/recorded"))
 
 
 def flags_in_help(main, *words):
