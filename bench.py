@@ -31,27 +31,29 @@ import torch.nn.functional as F
 from tqdm import tqdm
 
 import nanofuture as nf
-from nanofuture.base.errors import Parser, one_line_errors
-from nanofuture.base.flags import as_words
+from nanofuture.base.arguments import Parser, as_words, flag_parser
+from nanofuture.base.console import one_line_errors
+from nanofuture.chunks import chunk_size
 from nanofuture.config import GPU_SIZES
 from nanofuture.data.examples import TaskCorpus
 from nanofuture.data.opening import open_corpus
 from nanofuture.data.shards import Shard
 from nanofuture.data.sources import read_prompts
+from nanofuture.extras.lab import measure
+from nanofuture.extras.lab.decoding import PEERS, Setting, timed
+from nanofuture.extras.lab.race import as_shards, nanogpt_split, run_nanogpt, run_script
+from nanofuture.extras.lab.report import Row, figure, style, table
 from nanofuture.fast.compiling import autocast, uncompiled
+from nanofuture.fast.onednn import accelerate
 from nanofuture.infer.decode import as_ids, can_draft
-from nanofuture.infer.evaluate import held_out_prompts
-from nanofuture.lab import measure
-from nanofuture.lab.decoding import PEERS, Setting, timed
-from nanofuture.lab.race import as_shards, nanogpt_split, run_nanogpt, run_script
-from nanofuture.lab.report import Row, figure, style, table
-from nanofuture.train import meter
-from nanofuture.train.device import check_compiler, machine_flags, pick_device, place
-from nanofuture.train.loading import describe
-from nanofuture.train.memory import choose, fitted, needed
-from nanofuture.train.mistakes import build
-from nanofuture.train.scripts import Script, flag_parser
-from nanofuture.train.settings import SMOKE_TEST, corpus_of, is_smoke_test
+from nanofuture.infer.validation import held_out_prompts
+from nanofuture.training import meter
+from nanofuture.training.device import check_compiler, machine_flags, pick_device, place
+from nanofuture.training.loading import describe
+from nanofuture.training.memory import choose, fitted, needed
+from nanofuture.training.mistakes import build
+from nanofuture.training.scripts import Script
+from nanofuture.training.settings import SMOKE_TEST, corpus_of, is_smoke_test
 
 HERE = Path(__file__).parent
 METHODS = ["ntp", "mtp", "nextlat", "hilp", "fsp", "ncp"]
@@ -72,7 +74,7 @@ class Peer(nf.Objective):
         super().__init__(cfg)
         self.is_qwen = name == "qwen3"
         if self.is_qwen:
-            from nanofuture.infer.export import transformers_like
+            from nanofuture.extras.export import transformers_like
 
             self.lm = transformers_like(cfg)
         else:
@@ -94,9 +96,9 @@ def is_peer(spec: str) -> bool:
 
 def configured(spec: str, flags: Flags) -> tuple[Any, nf.Config]:
     if is_peer(spec):
-        return partial(Peer, name=spec), nf.Config.sized(**flags)
+        return partial(Peer, name=spec), nf.Config(**flags)
     script = Script.of(spec)
-    return script.objective, script.objective.config_class().sized(**flags | script.flags(script.words))
+    return script.objective, script.objective.config_class()(**flags | script.flags(script.words))
 
 
 def script_of(source: str) -> str:
@@ -142,9 +144,10 @@ def time_step(spec: str, flags: Flags, ranks: int, seconds: float, fit: bool = F
 
 
 def time_loss(kind: str, flags: Flags, seconds: float) -> Row:
-    cfg = nf.Config.sized(**flags)
+    cfg = nf.Config(**flags)
     model, device = nf.Objective(cfg), pick_device(cfg.device)
     model.head = head = nf.Unembedding(cfg, cfg.width)
+    accelerate(model)
     place(model)
     h = torch.randn(cfg.batch_size, cfg.seq_len, cfg.width, device=device, requires_grad=True)
     batch = meter.random_batch(cfg, cfg.batch_size).to(device)
@@ -158,7 +161,7 @@ def time_loss(kind: str, flags: Flags, seconds: float) -> Row:
             elif kind == "plain PyTorch":
                 loss = F.cross_entropy(head(h).flatten(0, 1), targets.flatten())
             else:
-                rows = head.chunker.rows_at_once(device) if kind.endswith("our chunks") else None
+                rows = chunk_size(cfg, head.weight) if kind.endswith("our chunks") else None
                 chunked = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=rows)
                 loss = F.linear_cross_entropy(h.flatten(0, 1), head.weight, targets.flatten(), options=chunked)
         loss.backward()
@@ -187,7 +190,7 @@ def time_decoding(source: str, flags: Flags, settings: list[Setting], texts: lis
         prompts = [as_ids(model, text) for text in texts or ()]
         prompts = prompts or held_out_prompts(model, corpus_of(model.cfg), PROMPTS)
     model.to(pick_device(flags["device"])).cfg.dtype = flags["dtype"]
-    has_peer = model.cfg.size == "pretrained" and type(model.lm) is nf.Transformer and find_spec("transformers")
+    has_peer = model.cfg.pretrained and type(model.lm) is nf.Transformer and find_spec("transformers")
     drafts = can_draft(model)
     settings = [s for s in settings if not s.draft or (has_peer if s.draft in PEERS else drafts)]
     return {"settings": timed(model, prompts, settings, whole=source in METHODS)}  # an untrained model only loops
@@ -357,7 +360,7 @@ def race(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
     rows, is_ours = [], other is not None and (other / "ntp.py").is_file()
     with tempfile.TemporaryDirectory() as folder:
         if is_ours:
-            cfg = nf.Config.sized(**args.typed)
+            cfg = nf.Config(**args.typed)
             corpus = corpus_of(cfg)
             if not isinstance(corpus, TaskCorpus) and not isinstance(corpus.train.parts[0], Shard):
                 smoke_test = SMOKE_TEST | {"vocab_size": cfg.vocab_size} if is_smoke_test(cfg.size, cfg.data) else {}
@@ -408,7 +411,7 @@ def main(argv: list[str] | None = None) -> None:
         typed, rest = training.parse_known_args(argv)
         args = parser.parse_args(rest)
         args.typed = vars(typed)
-        cfg = nf.Config.sized(**(flags := args.typed | machine_flags(args.typed)))
+        cfg = nf.Config(**(flags := args.typed | machine_flags(args.typed)))
         cfg.require(min(args.ranks, args.rounds, *args.future_tokens, *args.drafts) >= 1, "counts must be at least 1")
         cfg.require(args.card is None or args.card > 0, "--card must be above 0")
         if args.suite != "estimate":

@@ -21,15 +21,17 @@ from threading import Event
 import numpy as np
 from tqdm import tqdm
 
-from nanofuture.base.errors import Parser, UserError, notice, one_line_errors, out_of_memory
-from nanofuture.base.files import is_empty, sole_writer
-from nanofuture.data import named, shards
+from nanofuture.base.arguments import Parser
+from nanofuture.base.console import notice, one_line_errors, out_of_memory
+from nanofuture.base.disk import is_empty, sole_writer
+from nanofuture.data import downloads, shards
 from nanofuture.data.files import assign, report
 from nanofuture.data.progress import Place, Progress
 from nanofuture.data.shards import UNFINISHED, ShardWriter, write_meta
 from nanofuture.data.sources import Document, check_encoding, check_fields, read_documents
 from nanofuture.data.splits import HeldOut, Piece, as_given, marking_the_last, split_documents
 from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.flags import UserError
 
 SHAKESPEARE = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 HUB = {  # dataset, files, text field
@@ -43,20 +45,24 @@ JOB = 2**18  # characters handed to a thread at once
 Encoded = tuple[Piece, Place, np.ndarray]
 
 
-def readers(name: str, scratch: Path) -> dict[str, named.Reader]:
+def readers(name: str, scratch: Path) -> dict[str, downloads.Reader]:
     """One for each file of a named corpus."""
     if name == "tinyshakespeare":
-        return {name: partial(named.from_the_web, SHAKESPEARE, scratch / name)}
-    return named.from_the_hub(*HUB[name])
+        return {name: partial(downloads.from_the_web, SHAKESPEARE, scratch / name)}
+    return downloads.from_the_hub(*HUB[name])
 
 
-def documents(files: Iterable[named.Reader]) -> Iterator[Document]:
+def documents(files: Iterable[downloads.Reader]) -> Iterator[Document]:
     for read in files:
         yield from read()
 
 
 def wanted(
-    train: list[named.Reader], val: list[named.Reader], rest: dict[str, named.Reader], progress: Progress, full: Event
+    train: list[downloads.Reader],
+    val: list[downloads.Reader],
+    rest: dict[str, downloads.Reader],
+    progress: Progress,
+    full: Event,
 ) -> Iterator[tuple[Piece, Place]]:
     """The text to tokenise. Training text stops once `full` is set, but validation does not depend on when that is.
 
@@ -64,7 +70,7 @@ def wanted(
     """
     held = HeldOut()
 
-    def for_training(read: named.Reader) -> Iterator[Piece]:
+    def for_training(read: downloads.Reader) -> Iterator[Piece]:
         if not full.is_set():  # or it would be downloaded for nothing
             for document in map(held.removed_from, read()):
                 yield from (Piece("train", text, last) for text, last in marking_the_last(document))
@@ -143,7 +149,7 @@ def prepare(
     check_encoding(encoding)
     for source in [*sources, *val]:
         if source in NAMES:
-            notice(named.size_of(source, tokenizer, math.inf if source in val else max_tokens))
+            notice(downloads.size_of(source, tokenizer, math.inf if source in val else max_tokens))
         elif not Path(source).exists():
             raise UserError(f"{source} is no file, folder or named corpus ({', '.join(NAMES)})")
     if both := set(sources) & set(val):
@@ -152,7 +158,7 @@ def prepare(
     report(roles := assign(paths, val_paths, but=out))
     check_fields(roles.train + roles.val, fields, encoding)
 
-    def local(files: Iterable[Path]) -> list[named.Reader]:
+    def local(files: Iterable[Path]) -> list[downloads.Reader]:
         return [partial(read_documents, [file], fields or ["text"], encoding) for file in files]
 
     with sole_writer(out), TemporaryDirectory() as scratch:
@@ -165,12 +171,12 @@ def prepare(
 
         held = local(roles.val)
         held += [read for name in val if name in NAMES for read in readers(name, Path(scratch)).values()]
-        rest: dict[str, named.Reader] = {}
+        rest: dict[str, downloads.Reader] = {}
         train, waiting = [], roles.train
         for source in dict.fromkeys(sources):  # in the order given
             if source in NAMES:
                 files = readers(source, Path(scratch))
-                head = 1 if held else named.head_length(list(files.values()))
+                head = 1 if held else downloads.head_length(list(files.values()))
                 train += list(files.values())[:head]
                 rest |= dict(list(files.items())[head:])
             else:

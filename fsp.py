@@ -30,6 +30,8 @@ A bag also holds tokens that do not matter, while the teacher keeps only what he
 The bias, the division by tau - 1 and the mean over channels are ours: they keep l_a near ntp's size. The paper sums.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -60,7 +62,7 @@ class Config(nf.Config):
         self.require(self.summary == "revlm" or not self.teacher, "--teacher needs --summary revlm")
 
     @classmethod
-    def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
+    def task_defaults(cls, task: nf.Task, size: str | None) -> dict[str, Any]:
         return tuned_for(task, size)  # see the end of this file
 
     @classmethod
@@ -90,6 +92,17 @@ def steps_since_last_seen(tokens: Tensor, never: int) -> Tensor:
     repeated = ranked[:, 1:] == ranked[:, :-1]
     gaps = torch.where(repeated, position.diff(dim=1), never)
     return torch.full_like(tokens, never).scatter(1, position[:, 1:], gaps)  # undoes the sorting
+
+
+def bag_loss(logits: Tensor, bag: Tensor, in_bag: Tensor, bias: Tensor, w: Tensor) -> Tensor:
+    """sum_i w_i BCE(y_i, a_i) at n positions, (n,), from their logits, (n, V), and their bags, (n, tau-1).
+
+    A token outside the bag costs softplus(y), and one inside costs softplus(y) - y. So no (n, V) target is needed.
+    """
+    y = logits + bias  # (n, V)
+    all_outside = (w * F.softplus(y)).sum(-1)  # (n,)
+    inside = (w[bag] * y.gather(1, bag) * in_bag).sum(-1)  # (n,)
+    return all_outside - inside
 
 
 class ReverseLM(nf.Objective):
@@ -155,7 +168,7 @@ class FSP(nf.Objective):
         has_future = batch.valid(2)  # (B, T): a summary begins at x_{t+2}
         if cfg.summary == "bow":
             bag, in_bag = bag_of_words(batch, cfg.tau)  # a, as a list instead of V zeros and ones
-            l_a = self.lm.head.bag_loss(A, bag, in_bag, has_future, self.bias, self.w)  # E_t[ sum_i w_i BCE(y_i, a_i) ]
+            l_a = self.lm.head.loss(bag_loss, A, has_future, bag, in_bag, self.bias, self.w)  # its mean, E_t
             if not cfg.plain_sum:
                 l_a = l_a / (cfg.tau - 1)  # a loss for each token in the bag, so of about ntp's size
         else:
@@ -171,15 +184,15 @@ class FSP(nf.Objective):
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
             # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
-            for batch, share in run.micro_batches(step):
+            for batch, fraction in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step
-                (loss * share).backward()
-                run.record(loss, terms, share)  # for the log
+                (loss * fraction).backward()
+                run.record(loss, terms, fraction)  # for the log
 
             norm = nf.clip_gradients(self, self.cfg.clip)
-            rate = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
-            optimizer.step(rate)
+            lr_scale = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
+            optimizer.step(lr_scale)
             optimizer.zero_grad()
             run.finish(step, norm)  # logs, validates and saves, whichever is due
 
@@ -222,20 +235,17 @@ class FSP(nf.Objective):
     # Training needs nothing below this line.
 
     def inspect(self, batch: nf.Batch, view: nf.View) -> None:
-        """For `inspect`: the predicted bag, or the other text whose summary is nearest to the predicted one."""
-        A = self.norm(self.block(self.lm.trunk(batch.inputs)))  # (1, T, D)
+        """For `inspect`: the predicted bag."""
         if self.cfg.summary == "bow":
+            A = self.norm(self.block(self.lm.trunk(batch.inputs)))  # (1, T, D)
             y = self.lm.head(A) + self.bias  # (1, T, V)
             view.bag(f"bag of tokens 2 to {self.cfg.tau} ahead", y.sigmoid(), first=2, last=self.cfg.tau)
-        else:
-            view.nearest("summary", A, self.teacher.summary(view.other_text), ahead=2)
-            view.explain("The passages of other text whose reverse-model summaries are nearest to the predicted one.")
 
 
 # Tuned defaults.
 
 
-def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
+def tuned_for(task: nf.Task, size: str | None) -> dict[str, Any]:
     """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
     flags: dict[str, Any] = {"tau": task.answer + 1}  # the bag reaches the end of the answer
     if task.kind == "star":

@@ -34,6 +34,8 @@ The paper's prose and equations differ on what reaches the backbone. We detach h
 (D) through, as the equations do. The paper does not describe the inside of SWA, so that is ours too.
 """
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -65,7 +67,7 @@ class Config(nf.Config):  # but for the horizon, the defaults are the paper's ta
         scale_to_width(self)  # fills in the flags that are unset: see the end of this file
 
     @classmethod
-    def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
+    def task_defaults(cls, task: nf.Task, size: str | None) -> dict[str, Any]:
         return tuned_for(task, size)  # see the end of this file
 
     @classmethod
@@ -129,8 +131,7 @@ class SWA(nn.Module):
         # A learned bias for each distance. Without it, attention could not tell the order of the window's states.
         self.order = nn.Parameter(torch.zeros(self.k, cfg.heads))
 
-    def attend(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        """The weight that position t gives to t-j, for j = 0 ... k-1, and each position's values."""
+    def forward(self, h: Tensor) -> Tensor:
         B, T, D = h.shape
         C = D // self.heads
         queries, keys, values = self.qkv(h).view(B, T, 3, self.heads, C).unbind(2)  # each (B, T, heads, C)
@@ -145,10 +146,7 @@ class SWA(nn.Module):
         distance = torch.arange(self.k, device=h.device).view(1, self.k, 1)
         scores = scores.masked_fill(distance > t, -torch.inf)  # nothing comes before the sequence's start
         weights = scores.softmax(dim=2)[..., None]  # (B, T, k, heads, 1)
-        return weights, values
 
-    def forward(self, h: Tensor) -> Tensor:
-        weights, values = self.attend(h)
         mixed = weights[:, :, 0] * values  # (B, T, heads, C)
         for j in range(1, self.k):
             earlier_values = nf.shift(values, -j)
@@ -197,14 +195,13 @@ class HiLP(nf.Objective):
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         self.lm = nf.Transformer(cfg)  # the backbone: all that ordinary sampling needs
-        self.dynamics = nf.standardised(LowerDynamics(cfg), cfg)  # unchanged, except on a pretrained model
+        self.dynamics: nn.Module = LowerDynamics(cfg)
         self.swa = SWA(cfg)
         self.upper_dynamics = UpperDynamics(cfg)
-        self.has_p_rho = not (cfg.freeze and cfg.combined_weight == 0)  # it is large, and a drafter has no use for it
-        if self.has_p_rho:
-            self.combine, width = combiner(cfg)
-            self.combined_head = nf.Unembedding(cfg, width)
+        self.combine, width = combiner(cfg)
+        self.combined_head = nf.Unembedding(cfg, width)
         self.aux_lr = cfg.latent_lr  # the learning rate of everything outside `lm`
+        suit_a_trained_backbone(self)  # only with --init-from: see the end of this file
 
     def forward(self, batch: nf.Batch) -> nf.Loss:
         """The paper's algorithm 1."""
@@ -235,32 +232,30 @@ class HiLP(nf.Objective):
         u_hat = self.upper_dynamics(u)  # position t holds u^_{t+k}, (B, T, D)
         upper = prediction_error(u_hat, u, cfg.lookahead, batch)  # Eq. D
 
-        loss = cfg.ntp_weight * ntp + cfg.latent_weight * latent + cfg.kl_weight * kl + cfg.upper_weight * upper
-        terms = {"ntp": ntp, "latent": latent, "kl": kl, "upper": upper}
-        if not self.has_p_rho:
-            return loss, terms
-
         # The combined head. It rewards SWA for keeping information in u, which Eq. D alone does not.
         sg_h = h.detach()  # the backbone has a next-token loss already, and a second one would compete with it
         u_tilde = self.swa(sg_h)  # the same values as u, but with no path back to the backbone
         fused = self.combine(sg_h, u_tilde)  # u~ takes e's place and gates h, (B, T, D); (B, T, 2D) with concat
         combined = self.combined_head.cross_entropy(fused, batch.ahead(1), batch.valid(1))  # Eq. E
-        return loss + cfg.combined_weight * combined, terms | {"combined": combined}
+
+        lower_loss = cfg.ntp_weight * ntp + cfg.latent_weight * latent + cfg.kl_weight * kl
+        loss = lower_loss + cfg.upper_weight * upper + cfg.combined_weight * combined
+        return loss, {"ntp": ntp, "latent": latent, "kl": kl, "upper": upper, "combined": combined}
 
     def fit(self, run: nf.Run) -> None:
         """The training loop. Every command that trains runs this one, so an edit here takes effect."""
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
             # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
-            for batch, share in run.micro_batches(step):
+            for batch, fraction in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step
-                (loss * share).backward()
-                run.record(loss, terms, share)  # for the log
+                (loss * fraction).backward()
+                run.record(loss, terms, fraction)  # for the log
 
             norm = nf.clip_gradients(self, self.cfg.clip)
-            rate = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
-            optimizer.step(rate)
+            lr_scale = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
+            optimizer.step(lr_scale)
             optimizer.zero_grad()
             run.finish(step, norm)  # logs, validates and saves, whichever is due
 
@@ -274,44 +269,6 @@ class HiLP(nf.Objective):
             h_hat = self.dynamics(h_hat, e)
             yield h_hat  # the head makes the next guess from it
 
-    def inspect(self, batch: nf.Batch, view: nf.View) -> None:
-        """For `inspect`: the upper level; then four steps of the rollout on the true tokens, decoded by the head."""
-
-        def drift(predicted: Tensor, true: Tensor) -> Tensor:
-            return (predicted - true).norm(dim=-1) / true.norm(dim=-1)  # 0 is exact; 1 is as far off as `true` is long
-
-        h = self.lm.states(batch.inputs)["h"]  # (1, T, D)
-
-        # u_{t+k} sums up the states of the `length` tokens that end at t+k. Look for u^ among those of other text.
-        k = self.cfg.lookahead
-        length = min(self.cfg.window, k)
-        u = self.swa(h)  # (1, T, D)
-        u_hat = self.upper_dynamics(u)  # (1, T, D)
-        later = nf.shift(u, k)  # u_{t+k}
-        other_h = self.lm.states(view.other_text.inputs)["h"]  # (B, T', D), for other sequences of T' tokens
-        others = nf.shift(self.swa(other_h), k)  # their u_{t+k}
-        others[~view.other_text.valid(k + 1, prompt=True)] = torch.nan  # what wrapped round is skipped
-        drifts = {"drift": drift(u_hat, later), "baseline": drift(u, later)}
-        view.nearest(f"upper latent, {k} tokens ahead", u_hat, others, k - length + 1, length, **drifts)
-        view.explain(
-            "A summary of the coming states, u, is predicted in one jump. These passages of other text have the "
-            "nearest u. Drift is the prediction's relative error; the baseline is that of copying the current u."
-        )
-
-        weights, _ = self.swa.attend(h)  # (1, T, k, heads, 1)
-        view.attention("window", weights.mean(dim=(3, 4)))
-        view.explain("The upper latent u sums up the last few states with these attention weights, a mean over heads.")
-
-        h_hat = h
-        for i in range(1, 5):
-            h_hat = self.dynamics(h_hat, self.lm.embed(batch.input_ahead(i)))
-            distance = drift(h_hat, nf.shift(h, i))  # (1, T)
-            view.guess(f"{i + 1} tokens ahead (teacher-forced)", self.lm.head(h_hat), ahead=i + 1, drift=distance)
-            view.explain(
-                f"What the head reads from the state that the dynamics predict at step {i}, given the true tokens. "
-                "Drift is that state's distance from the true one, over the true one's length: 0 is exact."
-            )
-
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
         """Logs how many directions each level uses (effective rank), and its spread, which is near 0 on collapse."""
         lower, upper = [], []
@@ -322,7 +279,7 @@ class HiLP(nf.Objective):
         return nf.latent_health("h", lower) | nf.latent_health("u", upper)
 
     def language_model(self, head: str = "ntp") -> nf.LanguageModel:
-        if head == "combined" and self.has_p_rho:
+        if head == "combined" and not isinstance(self.combined_head, NoHead):
             return CombinedLM(self)
         return super().language_model(head)
 
@@ -347,11 +304,30 @@ class CombinedLM(nf.LanguageModel):
         return states | {"fused": self.model.combine(states["h"], u)}
 
 
+# Starting from a trained backbone.
+
+
+class NoHead(nn.Module):
+    """Switches Eq. E off, so that it is logged as 0."""
+
+    def cross_entropy(self, h: Tensor, targets: Tensor, valid: Tensor) -> Tensor:
+        return h.new_zeros(())
+
+
+def suit_a_trained_backbone(model: Any) -> None:
+    cfg = model.cfg
+    if cfg.pretrained:  # a few huge channels in its states would drown the rest
+        model.dynamics = nf.standardised(model.dynamics, cfg)
+    if cfg.freeze and cfg.combined_weight == 0:  # a drafter has no use for p_rho, which would be most of its cost
+        model.combine, model.combined_head = Concat(), NoHead()
+
+
 # Tuned defaults.
 
 PAPER_WIDTH = 1536  # at which the paper chose its weights and learning rates
 
-# On a pretrained model. A drafter reads its own states, so it trains on two steps; an untrained one must pull gently.
+# On a pretrained model. A drafter reads its own predictions, so it trains on two steps. In fine-tuning the weights are
+# small, since the untrained modules would otherwise undo some of the pretraining.
 AS_A_DRAFTER = {"horizon": 2, "latent_weight": 1.0, "latent_lr": 4e-3, "combined_weight": 0.0}
 FINE_TUNING = {"latent_weight": 0.1, "kl_weight": 0.01, "upper_weight": 0.01, "latent_lr": 1e-3}
 
@@ -367,7 +343,7 @@ def scale_to_width(cfg: Config) -> None:
         cfg.latent_lr = 1e-3 / fraction**0.5
 
 
-def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
+def tuned_for(task: nf.Task, size: str | None) -> dict[str, Any]:
     """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
     flags: dict[str, Any] = {}
     flags["lookahead"] = min(Config.lookahead, task.prompt + task.answer - 1)  # any further, u would have no target

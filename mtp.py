@@ -24,6 +24,8 @@ afterwards the others are dropped, or used to guess several tokens ahead.
     B, T, D   sequences in a batch, positions in one, and the model's width
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -50,7 +52,7 @@ class Config(nf.Config):
             self.mtp_weight = default_weight(self)  # see the end of this file
 
     @classmethod
-    def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
+    def task_defaults(cls, task: nf.Task, size: str | None) -> dict[str, Any]:
         return tuned_for(task, size)  # see the end of this file
 
     @classmethod
@@ -92,7 +94,7 @@ class MTP(nf.Objective):
         self.n = 2 if cfg.variant == "skip" else cfg.future_tokens
         make = {"parallel": nf.Block, "skip": nf.Block, "linear": linear_head, "deepseek": DeepSeekModule}[cfg.variant]
         self.heads = nn.ModuleList(make(cfg) for _ in range(self.n - 1))  # type: ignore[operator]
-        if cfg.variant == "deepseek":  # this changes nothing, except on a pretrained model
+        if cfg.variant == "deepseek" and cfg.pretrained:  # a few huge channels in its states would drown the rest
             self.heads = nn.ModuleList(nf.standardised(head, cfg) for head in self.heads)
         self.aux_lr = cfg.head_lr  # the learning rate of everything outside `lm`
 
@@ -158,7 +160,7 @@ class MTP(nf.Objective):
     # Summing n losses keeps all n heads' activations (and, with --logit-chunk 0, logits) alive until the backward.
     # The paper's cure is to run each head's backward straight after its forward, and the trunk's once at the end.
 
-    def textbook_backward(self, batch: nf.Batch, batch_share: float = 1.0) -> nf.Loss:
+    def textbook_backward(self, batch: nf.Batch, fraction: float = 1.0) -> nf.Loss:
         """As the paper has it. To try it, in one process and fp32, call it in `fit` for `run.model` and `backward`."""
         z = self.trunk(batch)
         leaf = z.detach().requires_grad_()  # each head's backward must stop here, or it would run through the trunk
@@ -166,7 +168,7 @@ class MTP(nf.Objective):
         for k in range(1, self.n + 1):
             L_k = self.head_loss(k, self.head(k, leaf), batch)
             weight = 1.0 if k == 1 else self.cfg.mtp_weight
-            (batch_share * weight * L_k).backward()  # adds to leaf.grad and the head's gradients, and frees the head
+            (fraction * weight * L_k).backward()  # adds to leaf.grad and the head's gradients, and frees the head
             L.append(L_k.detach())  # only its value is left
         z.backward(leaf.grad)  # the trunk, with the sum of what all heads asked of it
         return self.total(L)
@@ -203,15 +205,15 @@ class MTP(nf.Objective):
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
             # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
-            for batch, share in run.micro_batches(step):
+            for batch, fraction in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step
-                (loss * share).backward()
-                run.record(loss, terms, share)  # for the log
+                (loss * fraction).backward()
+                run.record(loss, terms, fraction)  # for the log
 
             norm = nf.clip_gradients(self, self.cfg.clip)
-            rate = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
-            optimizer.step(rate)
+            lr_scale = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
+            optimizer.step(lr_scale)
             optimizer.zero_grad()
             run.finish(step, norm)  # logs, validates and saves, whichever is due
 
@@ -233,12 +235,9 @@ class MTP(nf.Objective):
             yield s_k
 
     def inspect(self, batch: nf.Batch, view: nf.View) -> None:
-        """For `inspect`: each extra head's guess."""
-        states = self.lm.states(batch.inputs)
-        for k, s_k in enumerate(self.draft(states, batch.input_ahead), start=2):
-            view.guess(f"head {k}", self.lm.head(s_k), ahead=k)
+        """For `inspect`, which shows what `draft` yields. A skip head does not draft, so it gets a panel here."""
         if self.cfg.variant == "skip":
-            P = self.lm.head(self.head(2, states["z"])).softmax(-1)  # (1, T, V)
+            P = self.lm.head(self.head(2, self.trunk(batch))).softmax(-1)  # (1, T, V)
             view.bag(f"any token 2 to {self.cfg.tau} ahead", P, first=2, last=self.cfg.tau)
             view.explain("The head is not told how far ahead its target is, so it shares its probability among them.")
 
@@ -255,7 +254,7 @@ def default_weight(cfg: Config) -> float:
     return 1.0
 
 
-def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
+def tuned_for(task: nf.Task, size: str | None) -> dict[str, Any]:
     """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
     flags: dict[str, Any] = {"tau": task.answer + 1, "scale_weight": False}
     flags["future_tokens"] = min(Config.future_tokens, task.answer + 1)  # a further head would have no target

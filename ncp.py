@@ -33,17 +33,19 @@ codebooks, a vocabulary of concepts. The decoder reads the prediction, so all of
     B, T, D     sequences in a batch, positions in one, and the model's width
 
 Part 1 of this file is the model and part 2 trains it. Leave the rest for a second reading: part 3 has the paper's
-extra residual connections (--residuals, on by default), part 4 the cache for decoding, and part 5 the ablations.
+extra residual connections (IRC and CRC, on by default), and part 4 the cache for decoding. examples/ncp_ablations.py
+has the paper's side experiments (--future-tokens, --residuals attnres, --adapt), and opens the runs that used them.
 """
 
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 import nanofuture as nf
 
@@ -54,34 +56,20 @@ class Config(nf.Config):
     codebooks: int | None = nf.flag(None, "S, segments of a concept; unset: as many as --heads", least=1)
     entries: int = nf.flag(128, "E, entries in each codebook", least=2)
     mixture: Literal["softmax", "raw"] = nf.flag("softmax", "weigh entries as the paper does, or as its released model")
-    residuals: Literal["none", "irc", "irc+input", "full", "attnres"] = nf.flag(
-        "full",
-        "irc: intra-module residual connections; irc+input and full add some across modules; "
-        "attnres: as full, with attention over earlier layers in place of irc",
-    )
+    residuals: Literal["none", "irc", "irc+input", "full"] = nf.flag("full", "the extra connections: see part 3")
     alpha: float = nf.flag(1.0, "weight of the next-concept loss")
     beta: float = nf.flag(1.0, "weight of the codebooks' loss")
     revive_weight: float = nf.flag(1.0, "weight of the pull that keeps entries in use; 0 is the paper")
-    future_tokens: int = nf.flag(1, "above 1, adds multi-token prediction heads as in mtp.py", least=1)
-    mtp_variant: Literal["parallel", "deepseek"] = nf.flag("parallel", "their kind; the paper's table 8 has DeepSeek's")
-    mtp_weight: float = nf.flag(1.0, "weight of each of those heads' losses")
-    concept_gate: bool = nf.flag(False, "let those heads read the predicted concept")
     graft: bool = nf.flag(False, "start as the plain backbone; --init-from a model without concepts turns it on")
-    adapt: Literal["vq", "lora", "full"] = nf.flag(
-        "full", "with --init-from: train the quantiser, low-rank adapters, or everything", inherited=False
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(self.layers >= 2, "NCP needs --layers 2 or more: an encoder and a decoder")
         self.require(self.seq_len >= 2 * self.concept_size, "--seq-len must hold two concepts of --concept-size")
         self.require(self.width % (self.codebooks or self.heads) == 0, "--width must be a multiple of --codebooks")
-        self.require(self.future_tokens > 1 or not self.concept_gate, "--concept-gate needs --future-tokens above 1")
-        self.require(self.adapt == "full" or self.init_from, f"--adapt {self.adapt} needs --init-from RUN")
-        self.require(self.residuals != "attnres" or not self.graft, "attnres cannot start as the plain backbone")
 
     @classmethod
-    def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
+    def task_defaults(cls, task: nf.Task, size: str | None) -> dict[str, Any]:
         short = task.prompt + task.answer < 2 * cls.concept_size
         return {"seq_len": 2 * cls.concept_size} if short and task.aligned else {}  # room for two concepts
 
@@ -89,8 +77,18 @@ class Config(nf.Config):
     def init_defaults(cls, script: str, flags: dict[str, Any]) -> dict[str, Any]:
         return {"graft": "--concept-size" not in script or "--graft" in script}  # that run's script, with its flags
 
+    @classmethod
+    def stored_flags(cls, flags: dict[str, Any]) -> dict[str, Any]:
+        """Earlier releases stored the side experiments' flags with every run."""
+        used = flags.get("future_tokens", 1) > 1 or flags.get("adapt", "full") != "full"
+        cls.require(not used and flags["residuals"] != "attnres", "open this run with examples/ncp_ablations.py")
+        moved = ("future_tokens", "mtp_variant", "mtp_weight", "concept_gate", "adapt")
+        return {name: value for name, value in flags.items() if name not in moved}
+
 
 # Part 1: the model.
+
+Sources = list[list[Tensor]]  # for each earlier module, the outputs of its blocks
 
 
 def LN(v: Tensor) -> Tensor:
@@ -106,18 +104,18 @@ class Chunks:
     spread     .  .  .  0  0  0  0  1  1  1     chunk 0 is complete at position 3; any sooner, it would leak the future
     """
 
-    cache: nf.Cache | None = None  # see part 4
+    cache: nf.Cache | None = None  # the concept module's; this and each `name` below are for decoding: see part 4
 
     def __init__(self, k: int, T: int) -> None:
         self.k, self.T = k, T
 
-    def pool(self, y: Tensor) -> Tensor:
+    def pool(self, y: Tensor, name: str) -> Tensor:
         B, T, D = y.shape
         M = T // self.k
         chunks = y[:, : M * self.k].view(B, M, self.k, D)
         return LN(chunks.mean(2))  # (B, M, D)
 
-    def spread(self, c_hat: Tensor) -> Tensor:
+    def spread(self, c_hat: Tensor, name: str) -> Tensor:
         """Gives each position what was made from the last chunk that is complete there, or zeros: the causal shift."""
         repeated = c_hat.repeat_interleave(self.k, dim=1)  # (B, M k, D)
         shifted = F.pad(repeated, (0, 0, self.k - 1, 0))  # k-1 positions of zeros go in front
@@ -136,8 +134,6 @@ class Quantiser(nn.Module):
 
     def forward(self, r: Tensor) -> Tensor:
         """c^, (B, M, D). It mixes the entries instead of picking the best, so that it has a gradient."""
-        if r.size(1) == 0:  # in decoding, most tokens complete no chunk
-            return r
         S, E, _ = self.codebooks.shape
         scores = self.heads(r).unflatten(-1, (S, E))  # (B, M, S, E)
         weights = scores.softmax(-1) if self.softmax else scores
@@ -174,10 +170,13 @@ class Quantiser(nn.Module):
 
 
 class ConceptLM(nf.Transformer):
-    """The backbone, whose first half encodes and whose second half decodes, with the concept module between them."""
+    """The backbone, whose first half encodes and whose second half decodes, with the concept module between them.
+
+    Each of the three has a list of links, which hold part 3's weights: one for its input, then one for each block.
+    With --residuals none, `link.irc` and `link.crcs` change nothing, so on a first reading skip those lines.
+    """
 
     added = ("concept_blocks", "concept_norm", "quantiser", "a", "encoder_links", "concept_links", "decoder_links")
-    has_crcs: bool  # see part 3
 
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)  # embed, blocks, norm and head
@@ -186,58 +185,93 @@ class ConceptLM(nf.Transformer):
         self.concept_blocks = nn.ModuleList(nf.Block(cfg) for _ in range(concept_depth))
         self.concept_norm = nf.RMSNorm(cfg.width)
         self.quantiser = Quantiser(cfg)
-        self.a = nn.Parameter(torch.tensor(0.1))
-        add_connections(self, cfg)  # b, and the weights of part 3
-        self.graft = cfg.graft
-        if cfg.graft:
-            start_as_identity(self)  # see part 5
+        self.a = nn.Parameter(torch.tensor(0.0 if cfg.graft else 0.1))
+        self.graft, self.has_crcs = cfg.graft, cfg.residuals not in ("none", "irc")
+        self.encoder_links = self.links(cfg, self.half_way, reads=[])
+        self.concept_links = self.links(cfg, concept_depth, reads=[self.half_way])
+        self.decoder_links = self.links(cfg, cfg.layers - self.half_way, [self.half_way, concept_depth], decoder=True)
+
+    def links(self, cfg: Config, blocks: int, reads: list[int], decoder: bool = False) -> Any:
+        return nn.ModuleList(Link(cfg, depth, reads, decoder) for depth in range(blocks + 1))
+
+    def encode(self, r: Tensor, cache: nf.Cache | None, angles: Any) -> tuple[list[Tensor], list[Tensor]]:
+        """The stream before each block and after the last, and each block's own output. All are (B, T, D)."""
+        streams, history = [r], [r]
+        for block, link in zip(list(self.blocks)[: self.half_way], list(self.encoder_links)[1:]):
+            r = block(r, cache, angles=angles)
+            history.append(r)
+            r = link.irc(history)
+            streams.append(r)
+        return streams, history[1:]
+
+    def predict(self, c: Tensor, sources: Sources, cache: nf.Cache | None) -> tuple[Tensor, list[Tensor]]:
+        """The concept module's last stream, and each of its blocks' outputs. All are (B, M, D)."""
+        first, *links = self.concept_links
+        r = first.crcs(c, sources)
+        history = [r]
+        for block, link in zip(self.concept_blocks, links):
+            r = block(r, cache)
+            history.append(r)
+            r = link.irc(history)
+            r = link.crcs(r, sources)
+        return r, history[1:]
+
+    def decode(self, r: Tensor, concept: Tensor, sources: Sources, cache: nf.Cache | None, angles: Any) -> list[Tensor]:
+        """The stream before each block and after the last, each (B, T, D)."""
+        first, *links = self.decoder_links
+        r = first.crcs(r, sources)
+        streams, history = [r], [r]
+        for block, link in zip(list(self.blocks)[self.half_way :], links):
+            r = block(r, cache, angles=angles)
+            history.append(r)
+            r = link.irc(history)
+            r = r + link.injection * concept  # b LN(spread(c^)): the decoder is reminded of the prediction
+            r = link.crcs(r, sources)
+            streams.append(r)
+        return streams
 
     def states_and_concepts(
-        self,
-        tokens: Tensor,
-        cache: nf.Cache | None = None,
-        positions: Tensor | None = None,
-        layers: list[Tensor] | None = None,
+        self, tokens: Tensor, cache: nf.Cache | None = None, positions: Tensor | None = None, every_layer: bool = False
     ) -> tuple[nf.States, Tensor, Tensor]:
         """The decoder's states, then c and c^, each (B, M, D). c^[:, m] is the prediction of c[:, m+1].
 
-        `extra` adds the residual connections of part 3. Without them, `extra.within(block, r)` is `block(r)`, and
-        `start` and `across` return r as it is. The last three arguments are as in nf.Transformer, and None in training.
+        The last three arguments are as in nf.Transformer, and training leaves them out.
         """
         T = tokens.size(1)
         chunks = CachedChunks(self.k, T, cache) if cache else Chunks(self.k, T)
-        extra = Residuals(self, chunks, cache, positions, layers)
-        encoder, decoder = list(self.blocks)[: self.half_way], list(self.blocks)[self.half_way :]
 
         # Pool. The encoder reads the tokens, and each chunk of its output becomes a concept.
-        r = self.embed_input(tokens, nf.position_ids(tokens, cache, positions))  # (B, T, D)
-        r = extra.start("encoder", r)
-        for block in encoder:
-            r = extra.within(block, r)
-            r = extra.across(r)
-        y = r
-        c = chunks.pool(y)  # (B, M, D)
+        e, angles = self.begin(tokens, cache, positions)  # the embeddings, (B, T, D), and RoPE's angles
+        encoder_streams, encoded = self.encode(e, cache, angles)
+        y = encoder_streams[-1]  # (B, T, D)
+        c = chunks.pool(y, "y")  # (B, M, D)
 
         # Predict. The concept module reads the concepts so far, and mixes codebook entries into the next one.
-        r = extra.start("concept", c)
-        for block in self.concept_blocks:
-            r = extra.within(block, r)
-            r = extra.across(r)
-        c_hat = self.quantiser(self.concept_norm(r))  # (B, M, D)
+        sources = []  # what its CRCs read
+        if self.has_crcs:
+            sources.append([chunks.pool(v, f"encoded {i}") for i, v in enumerate(encoded)])  # each (B, M, D)
+        if c.size(1) > 0:
+            r, predicted = self.predict(c, sources, chunks.cache)
+            c_hat = self.quantiser(self.concept_norm(r))  # (B, M, D)
+        else:  # in decoding most tokens complete no chunk, so M is 0 and all of these are empty
+            c_hat, predicted = c, [c] * len(self.concept_blocks)
 
-        # Inject. The decoder reads the encoder's output plus the latest prediction, and is reminded after each block.
-        latest_c_hat = chunks.spread(c_hat)  # (B, T, D)
+        # Inject. The decoder reads the encoder's output plus the latest prediction.
+        sources = []
+        if self.has_crcs:
+            sources.append([LN(v) for v in encoded])  # each (B, T, D)
+            sources.append([chunks.spread(LN(v), f"predicted {i}") for i, v in enumerate(predicted)])
+        latest_c_hat = chunks.spread(c_hat, "c_hat")  # (B, T, D)
         concept = LN(latest_c_hat)
         r = y if self.graft else LN(y)  # a decoder that was trained without concepts expects y itself
         r = r + self.a * concept  # (B, T, D)
-        r = extra.start("decoder", r)
-        for block in decoder:
-            z = r  # as in every script, z ends up as the input of the last block
-            r = extra.within(block, r)
-            r = r + extra.b * concept
-            r = extra.across(r)
-        h = self.norm(r)  # (B, T, D)
-        return {"h": h, "z": z, "c_hat": latest_c_hat}, c, c_hat
+        decoder_streams = self.decode(r, concept, sources, cache, angles)
+        h = self.norm(decoder_streams[-1])  # (B, T, D)
+
+        states = {"h": h, "z": decoder_streams[-2], "c_hat": latest_c_hat}  # z is the last block's input, as ever
+        if every_layer:
+            states["layers"] = torch.stack(encoder_streams + decoder_streams[1:])
+        return states, c, c_hat
 
     def states(
         self,
@@ -248,11 +282,7 @@ class ConceptLM(nf.Transformer):
         every_layer: bool = False,
     ) -> nf.States:
         assert mask is None, "concepts pool across whatever a mask would keep apart"
-        layers: list[Tensor] = []
-        states, _, _ = self.states_and_concepts(tokens, cache, positions, layers if every_layer else None)
-        if every_layer:
-            states["layers"] = torch.stack(layers)
-        return states
+        return self.states_and_concepts(tokens, cache, positions, every_layer)[0]
 
 
 # Part 2: the objective.
@@ -261,17 +291,17 @@ class ConceptLM(nf.Transformer):
 class NCP(nf.Objective):
     cfg: Config
     lm: ConceptLM
-    heads: nn.ModuleList
-    g: nn.Parameter | None
 
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         self.lm = ConceptLM(cfg)
-        add_ablations(self, cfg)  # nothing by default: see part 5
 
     def forward(self, batch: nf.Batch) -> nf.Loss:
-        cfg = self.cfg
         states, c, c_hat = self.lm.states_and_concepts(batch.inputs)
+        return self.losses(batch, states, c, c_hat)
+
+    def losses(self, batch: nf.Batch, states: nf.States, c: Tensor, c_hat: Tensor) -> nf.Loss:
+        cfg = self.cfg
         ntp = self.lm.head.cross_entropy(states["h"], batch.ahead(1), batch.valid(1))
 
         sg_c = c.detach()  # a target must stay put, or the encoder could meet both losses by making all concepts equal
@@ -283,52 +313,26 @@ class NCP(nf.Objective):
         vq, revive = self.lm.quantiser.errors(sg_c)
 
         loss = ntp + cfg.alpha * ncp + cfg.beta * vq + cfg.revive_weight * revive
-        terms = {"ntp": ntp, "ncp": ncp, "vq": vq, "revive": revive}
-
-        if cfg.future_tokens > 1:  # see part 5
-            terms["mtp"] = mtp_loss(self, states, batch)
-            loss = loss + cfg.mtp_weight * terms["mtp"]
-        return loss, terms
+        return loss, {"ntp": ntp, "ncp": ncp, "vq": vq, "revive": revive}
 
     def fit(self, run: nf.Run) -> None:
         """The training loop. Every command that trains runs this one, so an edit here takes effect."""
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
             # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
-            for batch, share in run.micro_batches(step):
+            for batch, fraction in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step
-                (loss * share).backward()
-                run.record(loss, terms, share)  # for the log
+                (loss * fraction).backward()
+                run.record(loss, terms, fraction)  # for the log
 
             norm = nf.clip_gradients(self, self.cfg.clip)
-            rate = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
-            optimizer.step(rate)
+            lr_scale = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
+            optimizer.step(lr_scale)
             optimizer.zero_grad()
             run.finish(step, norm)  # logs, validates and saves, whichever is due
 
     # Training needs nothing more of this class.
-
-    def draft(self, states: nf.States, ahead: nf.Ahead, cache: nf.Cache | None = None) -> Iterator[Tensor]:
-        """For `sample --draft`: the extra heads' states. Their guesses are then checked by `lm`, all in one pass."""
-        return head_states(self, states, ahead, cache)
-
-    def inspect(self, batch: nf.Batch, view: nf.View) -> None:
-        """For `inspect`: the chunks of other text that are nearest to the predicted concept, and the codes."""
-
-        def codes(c: Tensor) -> Tensor:
-            return self.lm.quantiser.distances(c).argmin(dim=3)  # the nearest entry in each codebook, (B, M, S)
-
-        states, c, c_hat = self.lm.states_and_concepts(batch.inputs)
-        _, other_c, _ = self.lm.states_and_concepts(view.other_text.inputs)
-        view.nearest_chunks("predicted concept", c_hat, other_c, size=self.cfg.concept_size)
-        view.explain(
-            "The concept module predicts the mean state of the next token's chunk, and the decoder reads that. "
-            "These chunks of other text have the nearest concepts."
-        )
-        view.codes(codes(c_hat), codes(c), codes(other_c), size=self.cfg.concept_size)
-        for i, state in enumerate(head_states(self, states, batch.input_ahead), start=2):
-            view.guess(f"head {i}", self.lm.head(state), ahead=i)
 
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
         """Logs how much of the codebooks is in use, and whether the concepts have collapsed."""
@@ -351,7 +355,6 @@ class NCP(nf.Objective):
 #   irc          after each block                          no
 #   irc+input    after each block                          at the module's input
 #   full         after each block                          after each block
-#   attnres      Block AttnRes instead: see part 5         after each block
 
 
 def mix(weights: Tensor, vs: Sequence[Tensor]) -> Tensor:
@@ -376,13 +379,18 @@ class IRC(nn.Module):
         return mix(weights, history)
 
 
+class NoIRC(nn.Module):
+    def forward(self, history: list[Tensor]) -> Tensor:
+        return history[-1]
+
+
 class CRC(nn.Module):
     """What the stream r takes from an earlier module: a softmax-weighted sum of its n blocks' outputs."""
 
-    def __init__(self, D: int, n: int) -> None:
+    def __init__(self, D: int, n: int, scale: float) -> None:
         super().__init__()
         self.scores = nn.Sequential(nf.RMSNorm(D), nf.linear(D, n)) if n > 1 else None
-        self.scale = nn.Parameter(torch.full((D,), 0.02))  # small, so that the model starts near the plain backbone
+        self.scale = nn.Parameter(torch.full((D,), scale))
 
     def forward(self, r: Tensor, outputs: list[Tensor]) -> Tensor:
         if self.scores is None:  # one block leaves no choice
@@ -394,8 +402,8 @@ class CRC(nn.Module):
 class CRCs(nn.ModuleList):
     """Adds to the stream what it takes from each earlier module, through one CRC for each."""
 
-    def forward(self, r: Tensor, earlier: list[list[Tensor]]) -> Tensor:
-        for crc, outputs in zip(self, earlier):
+    def forward(self, r: Tensor, sources: Sources) -> Tensor:
+        for crc, outputs in zip(self, sources):
             r = r + crc(r, outputs)
         return r
 
@@ -403,94 +411,19 @@ class CRCs(nn.ModuleList):
 class Link(nn.Module):
     """Holds the weights that act on a module's stream after its block `depth`. Depth 0 is the module's input."""
 
-    def __init__(self, cfg: Config, depth: int, earlier: list[int], inject: bool) -> None:
-        """`earlier` has the number of blocks in each earlier module. With `inject`, this holds a b too."""
+    def __init__(self, cfg: Config, depth: int, reads: list[int], decoder: bool, irc: bool = True) -> None:
+        """`reads` has the number of blocks in each earlier module."""
         super().__init__()
-        after_block = depth > 0
-        self.irc = IRC(cfg.width, depth + 1) if after_block and cfg.residuals not in ("none", "attnres") else None
+        D, after_block = cfg.width, depth > 0
+        b, scale = 0.05, 0.02  # small, so that the model starts near the plain backbone
+        if decoder and cfg.graft:  # and with these at 0, it starts as that backbone exactly
+            b, scale = 0.0, 0.0
+        self.irc = IRC(D, depth + 1) if irc and after_block and cfg.residuals != "none" else NoIRC()
         self.crcs = CRCs()
-        if cfg.residuals in (("full", "attnres") if after_block else ("irc+input",)):
-            self.crcs.extend(CRC(cfg.width, n) for n in earlier)
-        self.injection = nn.Parameter(torch.full((cfg.width,), 0.05)) if after_block and inject else None
-
-
-def add_connections(lm: ConceptLM, cfg: Config) -> None:
-    """Gives each module a link for its input, and one for each of its blocks."""
-    depths = {"encoder": lm.half_way, "concept": len(lm.concept_blocks), "decoder": cfg.layers - lm.half_way}
-    kind = AttnResLink if cfg.residuals == "attnres" else Link
-    lm.has_crcs = cfg.residuals not in ("none", "irc")
-    earlier: list[int] = []
-    for module, blocks in depths.items():
-        links = nn.ModuleList([Link(cfg, 0, earlier, inject=False)])
-        links.extend(kind(cfg, depth, earlier, inject=module == "decoder") for depth in range(1, blocks + 1))
-        lm.add_module(f"{module}_links", links)
-        earlier.append(blocks)
-
-
-@dataclass
-class Residuals:
-    """Follows one forward pass through the three modules, and remembers what each block gave."""
-
-    lm: ConceptLM
-    chunks: Chunks
-    cache: nf.Cache | None
-    positions: Tensor | None
-    layers: list[Tensor] | None
-    attnres: "AttnResLink | None" = None
-
-    def start(self, module: str, r: Tensor) -> Tensor:
-        """Call it with a module's input."""
-        self.module, self.links = module, list(getattr(self.lm, f"{module}_links"))
-        if module == "encoder":
-            self.outputs: dict[str, list[Tensor]] = {"encoder": [], "concept": [], "decoder": []}
-            if self.layers is not None:
-                self.layers.append(r)
-
-        # What this module's CRCs read: the outputs of the earlier modules' blocks, normed and at its own time scale.
-        self.earlier: list[list[Tensor]] = []
-        if self.lm.has_crcs and module == "concept":
-            self.earlier.append([self.chunks.pool(v) for v in self.outputs["encoder"]])  # each (B, M, D)
-        if self.lm.has_crcs and module == "decoder":
-            self.earlier.append([LN(v) for v in self.outputs["encoder"]])  # each (B, T, D)
-            self.earlier.append([self.chunks.spread(LN(v)) for v in self.outputs["concept"]])
-
-        self.link = self.links[0]
-        if self.earlier:
-            r = self.link.crcs(r, self.earlier)
-        self.history = [r]  # the module's input, and then each block's output
-        return r
-
-    def within(self, block: nn.Module, r: Tensor) -> Tensor:
-        """block(r), and then the IRC."""
-        if r.size(1) == 0:  # in decoding, the concept module has nothing to read until a chunk is complete
-            return r
-        cache, positions = (self.chunks.cache, None) if self.module == "concept" else (self.cache, self.positions)
-        self.link = self.links[len(self.history)]
-        if isinstance(self.link, AttnResLink):
-            self.attnres, self.link = self.link, self.link.cross
-            return self.attnres(block, r, self.history, cache, positions)
-        r = block(r, cache, None, positions)
-        self.history.append(r)
-        if self.link.irc is not None:
-            r = self.link.irc(self.history)
-        return r
-
-    @property
-    def b(self) -> Tensor:
-        """That of the decoder's present block, (D,)."""
-        return self.link.injection
-
-    def across(self, r: Tensor) -> Tensor:
-        """Adds the CRCs, which ends a block."""
-        if self.earlier and r.size(1) > 0:
-            r = self.link.crcs(r, self.earlier)
-        if self.attnres is not None and r.size(1) > 0:  # so far r is only what the block wrote
-            self.history.append(r)
-            r = self.attnres.after_block(self.history)
-        self.outputs[self.module].append(self.history[-1] if self.attnres is None else r)
-        if self.layers is not None and self.module != "concept":
-            self.layers.append(r)
-        return r
+        if cfg.residuals == ("full" if after_block else "irc+input"):
+            self.crcs.extend(CRC(D, n, scale) for n in reads)
+        if after_block and decoder:
+            self.injection = nn.Parameter(torch.full((D,), b))
 
 
 # Part 4: decoding.
@@ -499,147 +432,31 @@ class Residuals:
 class CachedChunks(Chunks):
     """`Chunks` for T new tokens, which follow `cache.length` earlier ones and may begin or end inside a chunk.
 
-    Each call keeps its inputs so far in the cache. Every pass makes the same calls, so a call's number is its key.
+    Each method keeps its inputs so far in the cache, under the `name` that it is given.
     """
 
     cache: nf.Cache
 
     def __init__(self, k: int, T: int, cache: nf.Cache) -> None:
         super().__init__(k, T)
-        self.start, self.calls = cache.length, 0
-        self.token_cache = cache
+        self.start, self.token_cache = cache.length, cache
         self.cache = nf.Cache(cache.capacity // k, cache.length // k, cache.buffers)  # the same store, in chunks
 
-    def pool(self, y: Tensor) -> Tensor:
+    def pool(self, y: Tensor, name: str) -> Tensor:
         """Only the chunks that the new tokens complete, which is often none."""
-        self.calls += 1
-        so_far = self.token_cache.extend(("chunks", self.calls), y)  # (B, start + T, D)
+        so_far = self.token_cache.extend(name, y)  # (B, start + T, D)
         unpooled = so_far[:, self.cache.length * self.k :]
         if unpooled.size(1) < self.k:
             return unpooled[:, :0]
-        return super().pool(unpooled)
+        return super().pool(unpooled, name)
 
-    def spread(self, c_hat: Tensor) -> Tensor:
-        self.calls += 1
-        so_far = self.cache.extend(("chunks", self.calls), c_hat)  # (B, all whole chunks, D)
+    def spread(self, c_hat: Tensor, name: str) -> Tensor:
+        so_far = self.cache.extend(name, c_hat)  # (B, all whole chunks, D)
         if self.T == 1 and so_far.size(1) > 0:  # the usual case: one new token, which reads the latest chunk
             return so_far[:, -1:]
         so_far = F.pad(so_far, (0, 0, 1, 0))  # zeros, for the positions before any chunk is complete
         positions = torch.arange(self.start, self.start + self.T, device=c_hat.device)
         return so_far[:, (positions + 1) // self.k]  # (B, T, D)
-
-
-# Part 5: the paper's ablations and side experiments. The defaults use none of this.
-
-
-def add_ablations(model: NCP, cfg: Config) -> None:
-    # --future-tokens: heads for x_{t+2}, x_{t+3}, ... --concept-gate: a gate for each, through which it reads c^.
-    head = DeepSeekModule if cfg.mtp_variant == "deepseek" else nf.Block
-    model.heads = nn.ModuleList(head(cfg) for _ in range(cfg.future_tokens - 1))
-    model.g = nn.Parameter(torch.zeros(len(model.heads), cfg.width)) if cfg.concept_gate else None
-
-    # --adapt: the paper adapts a trained model to new text by training only its quantiser, and compares that with
-    # low-rank adapters (LoRA) of the same size.
-    if cfg.adapt != "full":
-        model.requires_grad_(False)
-    if cfg.adapt == "vq":
-        model.lm.quantiser.requires_grad_(True)
-    if cfg.adapt == "lora":
-        nf.add_lora(model.lm, parameters=sum(p.numel() for p in model.lm.quantiser.parameters()))
-
-
-def start_as_identity(lm: ConceptLM) -> None:
-    """--graft: a, b and the CRCs start at 0, so that the model computes what its backbone alone would."""
-    for name, p in lm.named_parameters():
-        if name == "a" or (name.startswith("decoder_links") and name.endswith(("injection", "scale"))):
-            nn.init.zeros_(p)
-
-
-class DeepSeekModule(nn.Module):
-    """As in mtp.py: a head that reads the state of the head before it, and that head's target."""
-
-    def __init__(self, cfg: Config) -> None:
-        super().__init__()
-        D = cfg.width
-        self.e_norm = nf.RMSNorm(D)
-        self.h_norm = nf.RMSNorm(D)
-        self.M = nf.linear(2 * D, D)
-        self.block = nf.Block(cfg)
-        self.norm = nf.RMSNorm(D)
-
-    def forward(self, h: Tensor, e: Tensor, cache: nf.Cache | None) -> Tensor:
-        x = torch.cat([self.e_norm(e), self.h_norm(h)], dim=-1)  # (B, T, 2D)
-        x = self.M(x).to(h.dtype)  # (B, T, D); under autocast M gives bf16, but a residual stream stays in fp32
-        return self.norm(self.block(x, cache))
-
-
-def head_states(model: NCP, states: nf.States, ahead: nf.Ahead, cache: nf.Cache | None = None) -> Iterator[Tensor]:
-    """The states that predict x_{t+2}, x_{t+3}, ..., each (B, T, D)."""
-    chained = model.cfg.mtp_variant == "deepseek"
-    state = states["h"]
-    for i, head in enumerate(model.heads):
-        x = state if chained else states["z"]  # (B, T, D)
-        if model.g is not None:
-            concept = F.rms_norm(states["c_hat"], x.shape[-1:], eps=1e-6)  # (B, T, D)
-            x = x + model.g[i].tanh() * concept  # the gate starts shut, at 0
-        if chained:
-            e = model.lm.embed(ahead(i + 1))  # of the token that the head before it predicts
-            state = head(x, e, cache)
-        else:
-            state = model.lm.norm(head(x, cache))
-        yield state
-
-
-def mtp_loss(model: NCP, states: nf.States, batch: nf.Batch) -> Tensor:
-    """The sum of the extra heads' cross-entropies, as in mtp.py."""
-    losses = []
-    for i, state in enumerate(head_states(model, states, batch.input_ahead), start=2):
-        losses.append(model.lm.head.cross_entropy(state, batch.ahead(i), batch.valid(i)))
-    return torch.stack(losses).sum()
-
-
-class AttnRes(nn.Module):
-    """Attention over depth: sum_i softmax_i(w . RMSNorm(v_i)) v_i, for tensors v_i, (B, T, D), and a query w."""
-
-    def __init__(self, D: int) -> None:
-        super().__init__()
-        self.w = nn.Parameter(torch.zeros(D))  # at 0 it takes the mean: the usual residual sum, but for its scale
-
-    def forward(self, history: list[Tensor]) -> Tensor:
-        scores = []
-        for v in history:
-            key = F.rms_norm(v, self.w.shape, eps=1e-6)  # or the largest tensor would win
-            scores.append(key @ self.w)  # (B, T)
-        return mix(torch.stack(scores, dim=-1).softmax(-1), history)
-
-
-class AttnResLink(nn.Module):
-    """Block Attention Residuals (arXiv 2603.15031), which the paper compares with IRC. It replaces a block's `r +`.
-
-    There is no running sum. `history` keeps the module's input and, apart, what each block wrote. Every attention and
-    every MLP reads a weighted mean of those that is its own. In that paper a "block" is a group of layers; ours has one
-    attention and one MLP, and `written` is its partial sum.
-    """
-
-    def __init__(self, cfg: Config, depth: int, earlier: list[int], inject: bool) -> None:
-        super().__init__()
-        self.before_mlp = AttnRes(cfg.width)
-        self.after_block = AttnRes(cfg.width)  # for the next block's attention, or for the module's output
-        self.cross = Link(cfg, depth, earlier, inject)  # the concept and the CRCs are added to what the block wrote
-
-    def forward(self, block: nf.Block, r: Tensor, history: list[Tensor], *options: Any) -> Tensor:
-        """What the block writes, in r's shape. `options` are the cache and the position ids."""
-        history = history.copy()  # it grows later, and a recomputation must see it as it is now
-        if block.recompute and torch.is_grad_enabled():  # --recompute, as in nf.Block
-            return checkpoint(self.sublayers, block, r, history, *options, use_reentrant=False)
-        return self.sublayers(block, r, history, *options)
-
-    def sublayers(
-        self, block: nf.Block, r: Tensor, history: list[Tensor], cache: nf.Cache | None, positions: Tensor | None
-    ) -> Tensor:
-        written = block.attention(block.attention_norm(r), cache, None, positions).to(r.dtype)
-        r = self.before_mlp([*history, written])
-        return written + block.mlp(block.mlp_norm(r))
 
 
 if __name__ == "__main__":

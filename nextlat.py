@@ -27,6 +27,8 @@ guess several tokens ahead.
 The labels (A) to (C) and the defaults are HiLP's (arXiv 2608.05806), so hilp.py differs only by its upper level.
 """
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -54,7 +56,7 @@ class Config(nf.Config):
         scale_to_width(self)  # fills in the flags that are unset: see the end of this file
 
     @classmethod
-    def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
+    def task_defaults(cls, task: nf.Task, size: str | None) -> dict[str, Any]:
         return tuned_for(task, size)  # see the end of this file
 
     @classmethod
@@ -140,8 +142,9 @@ class NextLat(nf.Objective):
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         self.lm = nf.Transformer(cfg)  # the backbone: all that ordinary sampling needs
-        dynamics = MLPDynamics(cfg) if cfg.combine == "mlp" else Dynamics(cfg)
-        self.dynamics = nf.standardised(dynamics, cfg)  # unchanged, except on a pretrained model
+        self.dynamics: nn.Module = MLPDynamics(cfg) if cfg.combine == "mlp" else Dynamics(cfg)
+        if cfg.pretrained:  # a few huge channels in a pretrained model's states would drown the rest
+            self.dynamics = nf.standardised(self.dynamics, cfg)
         self.aux_lr = cfg.latent_lr  # the learning rate of everything outside `lm`
 
     def forward(self, batch: nf.Batch) -> nf.Loss:
@@ -181,15 +184,15 @@ class NextLat(nf.Objective):
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
             # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
-            for batch, share in run.micro_batches(step):
+            for batch, fraction in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step
-                (loss * share).backward()
-                run.record(loss, terms, share)  # for the log
+                (loss * fraction).backward()
+                run.record(loss, terms, fraction)  # for the log
 
             norm = nf.clip_gradients(self, self.cfg.clip)
-            rate = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
-            optimizer.step(rate)
+            lr_scale = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
+            optimizer.step(lr_scale)
             optimizer.zero_grad()
             run.finish(step, norm)  # logs, validates and saves, whichever is due
 
@@ -202,20 +205,6 @@ class NextLat(nf.Objective):
             e = self.lm.embed(ahead(i))  # of the latest guess
             h_hat = self.dynamics(h_hat, e)
             yield h_hat  # the head makes the next guess from it
-
-    def inspect(self, batch: nf.Batch, view: nf.View) -> None:
-        """For `inspect`: four steps of the rollout on the true tokens, each decoded by the head."""
-        h = self.lm.states(batch.inputs)["h"]  # (1, T, D)
-        h_hat = h
-        for i in range(1, 5):
-            h_hat = self.dynamics(h_hat, self.lm.embed(batch.input_ahead(i)))
-            true = nf.shift(h, i)  # h_{t+i}
-            drift = (h_hat - true).norm(dim=-1) / true.norm(dim=-1)  # 0 is exact; 1 is as far off as h is long, (1, T)
-            view.guess(f"{i + 1} tokens ahead (teacher-forced)", self.lm.head(h_hat), ahead=i + 1, drift=drift)
-            view.explain(
-                f"What the head reads from the state that the dynamics predict at step {i}, given the true tokens. "
-                "Drift is that state's distance from the true one, over the true one's length: 0 is exact."
-            )
 
     def evaluate(self, batches: list[nf.Batch]) -> dict[str, float]:
         """Logs how many directions the states use (effective rank), and their spread, which is near 0 on collapse."""
@@ -230,7 +219,8 @@ class NextLat(nf.Objective):
 
 PAPER_WIDTH = 1536  # at which HiLP's paper chose its weights and learning rates
 
-# On a pretrained model. A drafter reads its own states, so it trains on two steps; an untrained one must pull gently.
+# On a pretrained model. A drafter reads its own predictions, so it trains on two steps. In fine-tuning the weights are
+# small, since the untrained dynamics would otherwise undo some of the pretraining.
 AS_A_DRAFTER = {"combine": "mlp", "horizon": 2, "latent_weight": 1.0, "latent_lr": 4e-3}
 FINE_TUNING = {"combine": "mlp", "latent_weight": 0.1, "kl_weight": 0.01, "latent_lr": 1e-3}
 
@@ -244,7 +234,7 @@ def scale_to_width(cfg: Config) -> None:
         cfg.latent_lr = 1e-3 / fraction**0.5
 
 
-def tuned_for(task: nf.Task, size: str) -> dict[str, Any]:
+def tuned_for(task: nf.Task, size: str | None) -> dict[str, Any]:
     """Replaces the defaults on a puzzle, such as path-star (--data star-2-4): find a path in a graph."""
     if not task.kind:  # your own task keeps the width-scaled defaults: a weight of 10 collapses a narrow model's states
         return {}

@@ -22,26 +22,27 @@ from pydoc_data.topics import topics
 import torch
 
 import nanofuture as nf
-from nanofuture.base.errors import Parser, need, one_line_errors
-from nanofuture.base.files import as_json, write_atomically
-from nanofuture.base.flags import as_words, spelled
+from nanofuture.base.arguments import Parser, as_words, flag_parser
+from nanofuture.base.console import need, one_line_errors
+from nanofuture.base.disk import as_json, write_atomically
 from nanofuture.config import GPU_SIZES, SIZES
-from nanofuture.infer.probe import probe
-from nanofuture.lab import sweep
-from nanofuture.lab.experiment import Experiment
-from nanofuture.lab.keys import fingerprint
-from nanofuture.lab.plots import draw
-from nanofuture.lab.report import Row, figure, style, table
-from nanofuture.lab.results import VERDICTS, tabulate, verdicts
-from nanofuture.lab.schedule import Schedule, counted_flops
-from nanofuture.lab.search import refuse_both
-from nanofuture.train.device import pick_device
-from nanofuture.train.folder import RunFolder
-from nanofuture.train.scripts import Script, flag_parser, shipped
-from nanofuture.train.settings import corpus_of
+from nanofuture.extras.lab import sweep
+from nanofuture.extras.lab.experiment import Experiment
+from nanofuture.extras.lab.keys import fingerprint
+from nanofuture.extras.lab.plots import draw
+from nanofuture.extras.lab.report import Row, figure, style, table
+from nanofuture.extras.lab.results import VERDICTS, tabulate, verdicts
+from nanofuture.extras.lab.schedule import Schedule, counted_flops
+from nanofuture.extras.lab.search import refuse_both
+from nanofuture.extras.probe import probe
+from nanofuture.flags import spelled
+from nanofuture.training.device import pick_device
+from nanofuture.training.folder import RunFolder
+from nanofuture.training.scripts import Script, shipped
+from nanofuture.training.settings import corpus_of
 
 HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE))  # claims.py, in an installed copy too
+sys.path.insert(0, str(HERE / "examples"))
 from claims import EXPERIMENTS, SIX, TOPICS  # noqa: E402
 
 METHODS = list(SIX.values())  # in the order of their colours
@@ -226,7 +227,7 @@ def compare(folders: list[str], path: Path | None) -> list[Row]:
         cost = math.nan  # for a method file that lives elsewhere
         if scripts[-1] in shipped():
             cls = Script.of(scripts[-1]).objective
-            cost = flops_a_token(cls, cls.config_class().sized(**run.flags(cls)))
+            cost = flops_a_token(cls, cls.config_class()(**run.flags(cls)))
         before = teacher.lines()[-1]["seconds"] if teacher.log.exists() else 0
         curves.append([line | {"FLOPs": cost * line["tokens"], "seconds": line["seconds"] + before} for line in lines])
         labels = {"run": str(Path(folder)), "objective": info["objective"], "data": info["flags"]["data"]}

@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from nanofuture.base.errors import notice
+from nanofuture.base.console import notice
 from nanofuture.config import Config
-from nanofuture.lab.experiment import Experiment
-from nanofuture.lab.plots import draw
-from nanofuture.lab.report import Row, table
-from nanofuture.lab.results import VERDICTS, tabulate, verdicts
+from nanofuture.extras.lab.experiment import Experiment
+from nanofuture.extras.lab.plots import draw
+from nanofuture.extras.lab.report import Row, table
+from nanofuture.extras.lab.results import VERDICTS, tabulate, verdicts
 
 INTRODUCTION = """# Every experiment's table
 

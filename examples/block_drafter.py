@@ -29,6 +29,8 @@ of the last chunk that is complete at t, and the gate g starts at zero.
 DFlash reads five of the target's layers, and learns from text that the target wrote. We read two, and use its data.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -58,10 +60,10 @@ class Config(nf.Config):
     def init_defaults(cls, script: str, flags: dict[str, Any]) -> dict[str, Any]:
         """What --init-from brings besides the shape, the weights and the data: the target's script."""
         target = flags.get("target_script", script)  # a drafter's run hands on its own target
-        return {"target_script": target, "freeze": flags["size"] == "pretrained"}  # --freeze reuses its states
+        return {"target_script": target, "freeze": flags["pretrained"]}  # --freeze reuses its states
 
     @classmethod
-    def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
+    def task_defaults(cls, task: nf.Task, size: str | None) -> dict[str, Any]:
         """On a puzzle, such as --data star-2-4, there is nothing to guess beyond the answer."""
         return {"block_tokens": task.answer - 1}
 
@@ -127,7 +129,10 @@ class BlockDrafter(nf.Objective):
 
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
-        self.lm = nf.build_lm(str(cfg.target_script), cfg)  # --init-from fills in its weights, and this run saves them
+        script = str(cfg.target_script)
+        if script.startswith("ncp.py") and "--adapt" in script:  # a stored run from when ncp.py had that file's flags
+            script = script.replace("ncp.py", "ncp_ablations.py", 1)
+        self.lm = nf.build_lm(script, cfg)  # --init-from fills in its weights, and this run saves them
         self.lm.requires_grad_(False)  # the drafter must adapt to the target, and leave its text as it is
         if cfg.concept_gate:
             states = self.lm.states(torch.zeros(1, 1, dtype=torch.long))
@@ -198,15 +203,15 @@ class BlockDrafter(nf.Objective):
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
             # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
-            for batch, share in run.micro_batches(step):
+            for batch, fraction in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step
-                (loss * share).backward()
-                run.record(loss, terms, share)  # for the log
+                (loss * fraction).backward()
+                run.record(loss, terms, fraction)  # for the log
 
             norm = nf.clip_gradients(self, self.cfg.clip)
-            rate = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
-            optimizer.step(rate)
+            lr_scale = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
+            optimizer.step(lr_scale)
             optimizer.zero_grad()
             run.finish(step, norm)  # logs, validates and saves, whichever is due
 
@@ -229,11 +234,6 @@ class BlockDrafter(nf.Objective):
         """The usual validation loss is the frozen target's, and never moves. This one is the drafter's."""
         total = sum(self(batch)[0].item() * len(batch) for batch in batches)
         return {"val_draft": total / sum(len(batch) for batch in batches)}
-
-    def inspect(self, batch: nf.Batch, view: nf.View) -> None:
-        """For `inspect`: the block that is drafted at each position, once the true next token is known."""
-        for j, slot in enumerate(self.draft(self.lm.states(batch.inputs), batch.input_ahead), start=1):
-            view.guess(f"slot {j}", self.lm.head(slot), ahead=j + 1)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ The next token is predicted from s_0, so the layer stays at inference. The autho
 leaves h_t out of s_0. We do neither, so that the model starts as the plain backbone.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +37,7 @@ class Config(nf.Config):
     jtp_weight: float = nf.flag(1.0, "lambda")
 
     @classmethod
-    def task_defaults(cls, task: nf.Task, size: str) -> dict[str, Any]:
+    def task_defaults(cls, task: nf.Task, size: str | None) -> dict[str, Any]:
         return {"horizon": max(task.answer - 2, 1)} if task.kind == "star" else {}  # as for NextLat
 
 
@@ -76,7 +78,7 @@ class JointLM(nf.Transformer):
 
     def states(self, tokens: Tensor, *others: Any, **options: Any) -> nf.States:
         states = super().states(tokens, *others, **options)
-        e = self.embed(tokens)  # (B, T, D)
+        e = tokens if tokens.is_floating_point() else self.embed(tokens)  # (B, T, D)
         s_0 = self.joint(states["h"], e[:, :, None])[:, :, 0]  # (B, T, D)
         return states | {"e": e, "s": s_0}
 
@@ -107,15 +109,15 @@ class JTP(nf.Objective):
         optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
         for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
             # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
-            for batch, share in run.micro_batches(step):
+            for batch, fraction in run.micro_batches(step):
                 with run.autocast():  # mixed precision, if --dtype is bfloat16
                     loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step
-                (loss * share).backward()
-                run.record(loss, terms, share)  # for the log
+                (loss * fraction).backward()
+                run.record(loss, terms, fraction)  # for the log
 
             norm = nf.clip_gradients(self, self.cfg.clip)
-            rate = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
-            optimizer.step(rate)
+            lr_scale = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
+            optimizer.step(lr_scale)
             optimizer.zero_grad()
             run.finish(step, norm)  # logs, validates and saves, whichever is due
 
@@ -127,11 +129,6 @@ class JTP(nf.Objective):
         for k in range(1, self.cfg.horizon + 1):
             embeddings.append(self.lm.embed(ahead(k)))
             yield self.lm.joint(states["h"], torch.stack(embeddings, dim=2))[:, :, k]
-
-    def inspect(self, batch: nf.Batch, view: nf.View) -> None:
-        """For `inspect`: each later token's prediction, given the true ones before it."""
-        for k, s_k in enumerate(self.draft(self.lm.states(batch.inputs), batch.input_ahead), start=1):
-            view.guess(f"{k + 1} tokens ahead (teacher-forced)", self.lm.head(s_k), ahead=k + 1)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from checks import outcome
 from IPython.display import Image
 
 import nanofuture as nf
-from nanofuture.lab.report import PALETTE
-from nanofuture.train.settings import completed, with_defaults
+from nanofuture.extras.lab.report import PALETTE
+from nanofuture.training.settings import completed, with_defaults
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [os.getcwd(), str(ROOT)]  # a lesson's own mine.py comes first

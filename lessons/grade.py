@@ -14,7 +14,7 @@ import nbformat
 from execute import execute, printed
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
-from nanofuture.base.errors import printable
+from nanofuture.base.console import printable
 
 SECONDS = 300  # for a cell
 REPORT = """

@@ -1,24 +1,17 @@
-"""What the objectives share. A script needs only the names below.
+"""What the objectives share. The files in this folder are the core, which needs nothing but torch and numpy.
 
-To learn how it works, read batch.py, model.py, losses.py, optim.py and objective.py; config.py lists the flags.
-The subfolders can stay closed. `nf.train` is the function, so reach that folder with `from nanofuture.train import`.
+Read batch.py, model.py, losses.py, optim.py and objective.py; config.py lists the flags. The subfolders hold the
+trainer and the extras. They define none of the mathematics, and are imported only when one of their names is used.
 """
 
-from nanofuture.base.errors import UserError, notice
-from nanofuture.base.flags import flag
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from nanofuture.batch import Batch, look_ahead, masked_mean, shift
-from nanofuture.cli.inspection import inspect
-from nanofuture.cli.main import main
+from nanofuture.chunks import with_gradients
 from nanofuture.config import Config
-from nanofuture.data.corpus import Corpus
-from nanofuture.data.task import Task
-from nanofuture.data.tokenizer import Tokenizer
-from nanofuture.infer.batched import generate_batch
-from nanofuture.infer.decode import Sampler, generate
-from nanofuture.infer.evaluate import latent_health
-from nanofuture.infer.inspection.view import View
-from nanofuture.infer.probe import linear_probe
-from nanofuture.losses import Unembedding, with_gradients
+from nanofuture.flags import UserError, flag
+from nanofuture.losses import Unembedding
 from nanofuture.model import (
     Block,
     Cache,
@@ -34,12 +27,43 @@ from nanofuture.model import (
 )
 from nanofuture.objective import Ahead, Loss, Objective
 from nanofuture.optim import Optimizer, clip_gradients, schedule
-from nanofuture.train.freezing import standardised
-from nanofuture.train.loading import load, progress
-from nanofuture.train.loop import Run
-from nanofuture.train.lora import add_lora
-from nanofuture.train.scripts import build_lm
-from nanofuture.train.training import train, train_first
+
+if TYPE_CHECKING:  # these lines let an editor and mypy find the names in the table below
+    from nanofuture.base.console import notice
+    from nanofuture.cli.main import main
+    from nanofuture.data.corpus import Corpus
+    from nanofuture.data.task import Task
+    from nanofuture.data.tokenizer import Tokenizer
+    from nanofuture.extras.inspection.reading import inspect
+    from nanofuture.extras.inspection.view import View
+    from nanofuture.extras.lora import add_lora
+    from nanofuture.extras.probe import linear_probe
+    from nanofuture.extras.standardising import standardised
+    from nanofuture.infer.batched import generate_batch
+    from nanofuture.infer.decode import Sampler, generate
+    from nanofuture.infer.validation import latent_health
+    from nanofuture.training.loading import load, progress
+    from nanofuture.training.loop import Run
+    from nanofuture.training.scripts import build_lm
+    from nanofuture.training.starting import train, train_first
+
+OUTSIDE_THE_CORE = {
+    "notice": "base.console", "main": "cli.main",
+    "Corpus": "data.corpus", "Task": "data.task", "Tokenizer": "data.tokenizer",
+    "inspect": "extras.inspection.reading", "View": "extras.inspection.view", "add_lora": "extras.lora",
+    "linear_probe": "extras.probe", "standardised": "extras.standardising",
+    "generate_batch": "infer.batched", "Sampler": "infer.decode", "generate": "infer.decode",
+    "latent_health": "infer.validation",
+    "load": "training.loading", "progress": "training.loading", "Run": "training.loop", "build_lm": "training.scripts",
+    "train": "training.starting", "train_first": "training.starting",
+}  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in OUTSIDE_THE_CORE:
+        raise AttributeError(f"module 'nanofuture' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"nanofuture.{OUTSIDE_THE_CORE[name]}"), name)
+
 
 __all__ = [
     "Ahead", "Batch", "Block", "Cache", "Config", "Corpus", "LanguageModel", "Loss", "Objective", "Optimizer",

@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-from nanofuture.train.scripts import shipped
+from nanofuture.training.scripts import shipped
 
 
 def run() -> None:

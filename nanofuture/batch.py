@@ -35,7 +35,7 @@ def look_ahead(x: Tensor, k: int | Tensor) -> Tensor:
     return x.gather(1, index.flatten(1)).view(index.shape)
 
 
-def shares(valid: Tensor, dtype: torch.dtype) -> Tensor:
+def mean_weights(valid: Tensor, dtype: torch.dtype) -> Tensor:
     """Each position's weight, (B, T), in a mean over its sequence's valid positions, then over the sequences.
 
     Every sequence weighs the same, so the loss does not depend on how a batch is cut into micro-batches.
@@ -47,7 +47,7 @@ def shares(valid: Tensor, dtype: torch.dtype) -> Tensor:
 
 def masked_mean(x: Tensor, valid: Tensor) -> Tensor:
     """E_t[x] in the equations: the mean of x, (B, T) or (B, T, channels), where `valid`, (B, T), is True."""
-    weights = shares(valid, x.dtype)  # (B, T)
+    weights = mean_weights(valid, x.dtype)  # (B, T)
     per_position = x.reshape(*valid.shape, -1).mean(-1, dtype=weights.dtype)  # (B, T)
     return (per_position * weights).sum()
 

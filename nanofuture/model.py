@@ -16,11 +16,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nanofuture.config import Config
-from nanofuture.fast.norm import quicker
-from nanofuture.fast.products import Linear
 from nanofuture.losses import Unembedding
 
 States = dict[str, Tensor]  # each (B, T, D): "h" is the output of the final norm, "z" the input of the last block
+Angles = tuple[Tensor, Tensor]  # the cosines and sines by which RoPE turns each position: see `rope_angles`
 
 
 @dataclass
@@ -44,7 +43,7 @@ class Cache:
 
 
 def linear(inputs: int, outputs: int, std: float = 0.02) -> nn.Linear:
-    layer = Linear(inputs, outputs, bias=False)  # nn.Linear, with a quicker matrix product on some CPUs
+    layer = nn.Linear(inputs, outputs, bias=False)
     nn.init.normal_(layer.weight, std=std)
     return layer
 
@@ -61,8 +60,7 @@ class RMSNorm(nn.Module):
         weight: Tensor = self.weight
         if weight.dtype != x.dtype:  # under mixed precision
             weight = weight.to(x.dtype)
-        norm = quicker(F.rms_norm)  # the same function, with a faster kernel on a CPU; any other is left as it is
-        return norm(x, weight.shape, weight, eps=self.eps)
+        return F.rms_norm(x, weight.shape, weight, self.eps)
 
 
 class SwiGLU(nn.Module):
@@ -85,12 +83,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         mask = torch.ones(T, S, dtype=torch.bool, device=q.device).tril(S - T)
     group = q.size(1) // k.size(1)  # query heads for each key head
     if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
-        # Flash attention takes neither a mask nor fp32, and CUDA's other fast kernel takes no groups.
+        # Given groups here, CUDA would keep all (T, S) scores in memory, which a long context cannot afford.
         k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None and S == T, enable_gqa=group > 1)
 
 
-def rope_angles(positions: Tensor, C: int, base: float = Config.rope_base) -> tuple[Tensor, Tensor]:
+def rope_angles(positions: Tensor, C: int, base: float = Config.rope_base) -> Angles:
     """The cosines and signed sines that `rotate` needs, each (..., T, 1, C), for position ids (..., T)."""
     frequencies = base ** (-torch.arange(0, C, 2, device=positions.device) / C)  # (C/2,)
     angles = positions[..., None, None] * frequencies  # (..., T, 1, C/2)
@@ -110,9 +108,6 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Attention(nn.Module):
     """Grouped-query attention (GQA): cfg.heads query heads share cfg.kv_heads key and value heads."""
 
-    cos: Tensor
-    sin: Tensor
-
     def __init__(self, cfg: Config, out_std: float, std: float = 0.02) -> None:
         super().__init__()
         self.head_dim = C = cfg.head_dim or cfg.width // cfg.heads
@@ -123,12 +118,11 @@ class Attention(nn.Module):
         if cfg.qk_norm != "none":  # Llama has none
             self.q_norm = RMSNorm(C if cfg.qk_norm == "head" else cfg.heads * C, cfg.norm_eps)
             self.k_norm = RMSNorm(C if cfg.qk_norm == "head" else cfg.kv_heads * C, cfg.norm_eps)
-        usual_positions = torch.arange(max(cfg.seq_len, min(cfg.max_context, 1024)))
-        cos, sin = rope_angles(usual_positions, C, cfg.rope_base)  # each (positions, 1, C)
-        self.register_buffer("cos", cos, persistent=False)
-        self.register_buffer("sin", sin, persistent=False)
 
-    def forward(self, x: Tensor, cache: Cache | None, mask: Tensor | None, positions: Tensor | None = None) -> Tensor:
+    def angles(self, positions: Tensor) -> Angles:
+        return rope_angles(positions, self.head_dim, self.rope_base)
+
+    def forward(self, x: Tensor, cache: Cache | None, mask: Tensor | None, angles: Angles) -> Tensor:
         B, T, _ = x.shape
         qkv = self.qkv(x).view(B, T, -1, self.head_dim)
         q, k, v = qkv.split(self.heads, dim=2)  # each (B, T, its heads, C)
@@ -138,13 +132,8 @@ class Attention(nn.Module):
         elif self.qk_norm == "layer":  # over all heads at once
             q = self.q_norm(q.flatten(2)).view_as(q)
             k = self.k_norm(k.flatten(2)).view_as(k)
-        start = cache.length if cache else 0
-        if positions is None and start + T <= len(self.cos):
-            cos, sin = self.cos[start : start + T], self.sin[start : start + T]
-        else:
-            cos, sin = rope_angles(position_ids(x, cache, positions), self.head_dim, self.rope_base)
-        q = rotate(q, cos, sin).to(v.dtype)
-        k = rotate(k, cos, sin).to(v.dtype)
+        q = rotate(q, *angles).to(v.dtype)
+        k = rotate(k, *angles).to(v.dtype)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, heads, T, C)
         if cache:
             k = cache.extend((self, "k"), k)
@@ -168,19 +157,27 @@ class Block(nn.Module):
         self.recompute = cfg.recompute
 
     def forward(
-        self, x: Tensor, cache: Cache | None = None, mask: Tensor | None = None, positions: Tensor | None = None
+        self,
+        x: Tensor,
+        cache: Cache | None = None,
+        mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        angles: Angles | None = None,
     ) -> Tensor:
-        """Two options change what attends to what:
+        """x is (B, T, D), and so is the result.
 
         mask       (B, 1, T, T), True where attention is allowed; unset: causal
         positions  (T,) or (B, T), each token's position id; unset: 0, 1, 2, ...
+        angles     RoPE's for those positions, from a caller that has computed them once for all of its blocks
         """
+        if angles is None:
+            angles = self.attention.angles(position_ids(x, cache, positions))
         if self.recompute and torch.is_grad_enabled() and not cache:  # keep only x, and run again in the backward
-            return checkpoint(self.sublayers, x, None, mask, positions, use_reentrant=False)
-        return self.sublayers(x, cache, mask, positions)
+            return checkpoint(self.sublayers, x, None, mask, angles, use_reentrant=False)
+        return self.sublayers(x, cache, mask, angles)
 
-    def sublayers(self, x: Tensor, cache: Cache | None, mask: Tensor | None, positions: Tensor | None) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), cache, mask, positions)
+    def sublayers(self, x: Tensor, cache: Cache | None, mask: Tensor | None, angles: Angles) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), cache, mask, angles)
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -211,7 +208,7 @@ class LanguageModel(nn.Module):
 
 
 class Transformer(LanguageModel):
-    """`mask` and `positions` are as in `Block`."""
+    """`tokens` are ids, (B, T), or embeddings in their place, (B, T, D). `mask` and `positions` are as in `Block`."""
 
     added: tuple[str, ...] = ()  # an objective's own attributes: --init-from may lack them, --freeze trains them
 
@@ -232,22 +229,22 @@ class Transformer(LanguageModel):
 
         This is where nanoGPT adds its position embeddings, wpe(positions). RoPE needs nothing here.
         """
-        return self.embed(tokens)
+        x = tokens if tokens.is_floating_point() else self.embed(tokens)
+        return x
+
+    def begin(self, tokens: Tensor, cache: Cache | None, positions: Tensor | None) -> tuple[Tensor, Angles]:
+        """The first block's input, and the angles that all blocks use."""
+        positions = position_ids(tokens, cache, positions)
+        angles = self.blocks[0].attention.angles(positions)  # type: ignore[union-attr, operator]
+        return self.embed_input(tokens, positions), angles
 
     def trunk(
-        self,
-        tokens: Tensor,
-        cache: Cache | None = None,
-        mask: Tensor | None = None,
-        positions: Tensor | None = None,
-        layers: list[Tensor] | None = None,
+        self, tokens: Tensor, cache: Cache | None = None, mask: Tensor | None = None, positions: Tensor | None = None
     ) -> Tensor:
-        """z, (B, T, D): everything but the last block. Extra heads branch off here. `layers` collects block inputs."""
-        x = self.embed_input(tokens, position_ids(tokens, cache, positions))
+        """z, (B, T, D): everything but the last block. Extra heads branch off here."""
+        x, angles = self.begin(tokens, cache, positions)
         for block in list(self.blocks)[:-1]:
-            if layers is not None:
-                layers.append(x)
-            x = block(x, cache, mask, positions)
+            x = block(x, cache, mask, angles=angles)
         return x
 
     def states(
@@ -259,12 +256,16 @@ class Transformer(LanguageModel):
         every_layer: bool = False,
     ) -> States:
         """With `every_layer`, also "layers": the first block's input, then each block's output, (layers+1, B, T, D)."""
-        layers: list[Tensor] = []
-        z = self.trunk(tokens, cache, mask, positions, layers if every_layer else None)
-        x = self.blocks[-1](z, cache, mask, positions)
+        x, angles = self.begin(tokens, cache, positions)
+        layers = [x]
+        for block in self.blocks:
+            z = x
+            x = block(x, cache, mask, angles=angles)
+            if every_layer:
+                layers.append(x)
         states = {"z": z, "h": self.norm(x)}
         if every_layer:
-            states["layers"] = torch.stack([*layers, z, x])
+            states["layers"] = torch.stack(layers)
         return states
 
 

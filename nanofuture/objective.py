@@ -1,6 +1,6 @@
 """What a script provides. Only `lm` and `forward` are required; the rest have the defaults below.
 
-The hooks are handed an nf.Run, an nf.Corpus or an nf.View. Those are built on this file, so here their type is Any.
+The hooks are handed an nf.Run, an nf.Corpus or an nf.View. Those belong to the trainer, so here their type is Any.
 """
 
 import inspect
@@ -10,10 +10,9 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor, nn
 
-from nanofuture.base.errors import UserError
-from nanofuture.base.flags import complete
 from nanofuture.batch import Batch
 from nanofuture.config import Config
+from nanofuture.flags import UserError
 from nanofuture.model import Cache, LanguageModel, States, Transformer
 from nanofuture.optim import Optimizer, clip_gradients, schedule
 
@@ -46,11 +45,11 @@ class Objective(nn.Module):
         """
         optimizer = Optimizer(self)
         for step in run.steps(optimizer):
-            for batch, share in run.micro_batches(step):
+            for batch, fraction in run.micro_batches(step):
                 with run.autocast():
                     loss, terms = run.model(batch)
-                (loss * share).backward()
-                run.record(loss, terms, share)
+                (loss * fraction).backward()
+                run.record(loss, terms, fraction)
             norm = clip_gradients(self, self.cfg.clip)
             optimizer.step(schedule(self.cfg, step))
             optimizer.zero_grad()
@@ -73,7 +72,7 @@ class Objective(nn.Module):
         return {}
 
     def inspect(self, batch: Batch, view: Any) -> None:
-        """For the `inspect` command: add to `view` what this objective predicts beyond the next token.
+        """For the `inspect` command: add to `view` what this objective predicts besides the next token and its drafts.
 
         `batch` has one sequence. The shortest use is `view.guess("two ahead", logits, ahead=2)`, for logits (1, T, V).
         """
@@ -95,7 +94,8 @@ class Objective(nn.Module):
             name = [*inspect.signature(constructor).parameters, "cfg"][1]
             config = get_type_hints(constructor).get(name) or getattr(constructor, "__globals__", {}).get("Config")
             if isinstance(config, type) and issubclass(config, Config):
-                return complete(config)
+                config.declared()  # which refuses a class that lacks @dataclass
+                return config
             if config is not None:
                 raise UserError(f"{cls.__name__}'s `{name}` must be of a class declared as: class Config(nf.Config)")
         return Config

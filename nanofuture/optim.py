@@ -1,20 +1,16 @@
 """From gradients to new weights: clipping, the learning-rate schedule, AdamW, and Muon, an optimizer for matrices."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nanofuture.config import Config
-from nanofuture.fast.compiling import autocast
-from nanofuture.fast.optim import fused_adamw, is_adamw, quickest_form, worth_fusing
 from nanofuture.losses import Unembedding
 from nanofuture.model import Attention, Transformer, backbone_of
 
 BETAS = (0.9, 0.95)  # AdamW: how slowly its running means of the gradient, and of its square, forget
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # a, b and c in `orthogonalise`
 Shape = tuple[int, int]
 State = dict[str, Tensor]  # what the optimizer remembers about one parameter
 
@@ -45,13 +41,10 @@ def adamw_update(gradient: Tensor, state: State) -> Tensor:
     return mean / (square.sqrt() + 1e-8)
 
 
-def muon_update(
-    gradients: list[Tensor], states: list[State], momentum: float, piece: Shape, even_out: Callable
-) -> Tensor:
+def muon_update(gradients: list[Tensor], states: list[State], momentum: float, piece: Shape) -> Tensor:
     """Momentum, evened out so that a matrix learns in every direction at once, not only in its few strongest.
 
     It takes all the matrices of one shape together, and returns an update for each of their pieces.
-    `even_out` is `orthogonalise`, below.
     """
     directions = []
     for gradient, state in zip(gradients, states):
@@ -60,14 +53,14 @@ def muon_update(
     pieces = torch.cat(directions).view(-1, *piece)  # (n, rows, columns); a piece is mostly a whole matrix
     del directions  # their memory is needed
     scale = 0.2 * max(piece) ** 0.5  # the size of an AdamW update, so that one --lr serves both
-    return scale * even_out(pieces)
+    return scale * orthogonalise(pieces)
 
 
 def orthogonalise(G: Tensor) -> Tensor:
     """Newton-Schulz: each step maps every singular value s of G to a s + b s^3 + c s^5, which pushes it towards 1."""
     if G.size(-2) > G.size(-1):
         return orthogonalise(G.mT).mT  # makes A below the smaller of the two squares
-    a, b, c = NEWTON_SCHULZ
+    a, b, c = 3.4445, -4.7750, 2.0315
     X = G / G.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
     for _ in range(5):
         A = X @ X.mT
@@ -82,37 +75,34 @@ def descend(p: Tensor, update: Tensor, lr: float, decay: float) -> None:
     p.sub_(update, alpha=lr)
 
 
-def adamw_step(p: Any, state: State, lr: float, decay: float) -> None:
-    descend(p, adamw_update(p.grad, state), lr, decay)
-
-
 class Optimizer:
     """AdamW for an Objective. With --optimizer muon, the matrices of its linear layers take Muon instead."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.cfg = model, model.cfg
-        cfg = model.cfg
+        self.cfg = cfg = model.cfg
         modules, lm, backbone = list(model.modules()), set(model.lm.parameters()), set(backbone_of(model.lm))
         embeddings = {m.weight for m in modules if isinstance(m, nn.Embedding | Unembedding)}
         untied = {m.embed.weight for m in modules if isinstance(m, Transformer) and not cfg.tie}
         # Each matrix, and the shape of the pieces in which Muon takes it.
-        matrices = {m.weight: (m.weight.size(0), m.weight.size(1)) for m in modules if isinstance(m, nn.Linear)}
+        linears = [m.weight for m in modules if isinstance(m, nn.Linear) and not isinstance(m, Unembedding)]
+        matrices = {weight: (weight.size(0), weight.size(1)) for weight in linears}
         for m in modules:
             if isinstance(m, Attention) and cfg.split_qkv:  # q, k and v have gradients of very different sizes
                 matrices[m.qkv.weight] = (m.heads[1] * m.head_dim, m.qkv.in_features)  # the size of k
 
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.state: dict[str, State] = {}
-        # The names of the parameters that share a peak rate, a weight decay and, if they take Muon, a piece's shape.
+        # Parameters' names, by their peak learning rate, their weight decay and, if they take Muon, a piece's shape.
         self.groups: dict[tuple[float, float, Shape | None], list[str]] = defaultdict(list)
         for name, p in self.parameters.items():
             lr = cfg.lr if p in backbone or cfg.added_lr is None else cfg.added_lr
             if p not in lm and model.aux_lr is not None:
                 lr = model.aux_lr
             decay = cfg.weight_decay if p in matrices or p in embeddings else 0.0
-            if p in untied and cfg.size != "pretrained":  # our entries are sqrt(D) times a matrix's, so its steps too
-                lr *= cfg.width**0.5
-                decay /= cfg.width**0.5  # a step takes away lr * decay of each weight, which stays as it was
+            if p in untied:  # their entries start sqrt(D) times as large as a matrix's, so their steps must be too
+                scale = cfg.embed_lr_scale or cfg.width**0.5
+                lr *= scale
+                decay /= scale  # a step takes away lr * decay of each weight, which stays as it was
             self.state[name] = {"mean": torch.zeros_like(p)}
             if cfg.optimizer == "muon" and p in matrices:
                 self.groups[lr, decay, matrices[p]].append(name)
@@ -120,38 +110,25 @@ class Optimizer:
                 self.groups[lr, decay, None].append(name)
                 self.state[name] |= {"square": torch.zeros_like(p), "steps": p.new_zeros((), dtype=torch.float32)}
 
-        # Two shortcuts, each taken only if it gives what the functions above give: an edit to those turns it off.
-        # Oblong matrices are orthogonalised in fewer FLOPs, and large tensors take PyTorch's own AdamW kernel.
-        self.even_out = quickest_form(orthogonalise, NEWTON_SCHULZ)
-        self.fused = {name for name, p in self.parameters.items() if "square" in self.state[name] and worth_fusing(p)}
-        if self.fused and not is_adamw(adamw_step, self.state[min(self.fused)], BETAS):
-            self.fused = set()
-
     @torch.no_grad()
-    def step(self, share: float = 1.0) -> None:
-        """Update the weights. `share` is what `schedule` gives: a fraction of the peak learning rates."""
-        self.lr = self.cfg.lr * share  # the backbone's, for the log
+    def step(self, lr_scale: float = 1.0) -> None:
+        """Update the weights. `lr_scale` is what `schedule` gives: a fraction of the peak learning rates."""
+        self.lr = self.cfg.lr * lr_scale  # the backbone's, for the log
         for (peak, decay, piece), group in self.groups.items():
             names = [name for name in group if self.parameters[name].grad is not None]
+            params, states = [self.parameters[name] for name in names], [self.state[name] for name in names]
             if names and piece:
-                self.muon(names, peak * share, decay, piece)
-            elif names:
-                self.adamw(names, peak * share, decay)
+                self.muon(params, states, peak * lr_scale, decay, piece)
+            else:
+                for p, state in zip(params, states):
+                    descend(p, adamw_update(p.grad, state), peak * lr_scale, decay)
 
-    def muon(self, names: list[str], lr: float, decay: float, piece: Shape) -> None:
-        params, states = [self.parameters[name] for name in names], [self.state[name] for name in names]
-        with autocast(self.model):  # the matrix products run in bf16 if the model's do
-            updates = muon_update([p.grad for p in params], states, self.cfg.muon_momentum, piece, self.even_out)
+    def muon(self, params: list[Any], states: list[State], lr: float, decay: float, piece: Shape) -> None:
+        bf16 = self.cfg.dtype == "bfloat16"  # the matrix products run in bf16 if the model's do
+        with torch.autocast(params[0].device.type, torch.bfloat16, enabled=bf16):
+            updates = muon_update([p.grad for p in params], states, self.cfg.muon_momentum, piece)
         for p, update in zip(params, updates.split([len(p) // piece[0] for p in params])):
             descend(p.view_as(update), update, lr, decay)
-
-    def adamw(self, names: list[str], lr: float, decay: float) -> None:
-        for name in names:
-            if name not in self.fused:
-                adamw_step(self.parameters[name], self.state[name], lr, decay)
-        if fused := [name for name in names if name in self.fused]:
-            params, states = [self.parameters[name] for name in fused], [self.state[name] for name in fused]
-            fused_adamw(params, states, lr, decay, BETAS)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for p in self.parameters.values():

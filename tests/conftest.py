@@ -37,11 +37,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs CUDA"))
 
 
-@pytest.fixture
-def small_tiles(monkeypatch):
-    monkeypatch.setattr("nanofuture.fast.chunked.CPU_TILE", 5 * 11)
-
-
 @pytest.fixture(scope="session")
 def text(tmp_path_factory):
     """A folder of small documents of uneven length."""

@@ -6,7 +6,7 @@ from methods import EOT, gradients, same
 
 
 def every_chunk(test):
-    return pytest.mark.usefixtures("small_tiles")(pytest.mark.parametrize("chunk", [0, 1, 7, None])(test))
+    return pytest.mark.parametrize("chunk", [1, 7, None])(test)
 
 
 def is_target(batch, b, t, k, prompt=False):

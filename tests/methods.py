@@ -17,7 +17,8 @@ import pytest
 import torch
 
 import nanofuture as nf
-from nanofuture.base.flags import spelled
+from nanofuture.flags import spelled
+from nanofuture.training.scripts import main_class
 
 ROOT = Path(__file__).parent.parent
 sys.path.append(str(ROOT / "examples"))  # for the tests that run under torchrun
@@ -29,7 +30,8 @@ MORE = {
     "hilp": [dict(horizon=2, window=3, lookahead=2)],
     "mtp": [dict(per_head=False), dict(future_tokens=1)],
     "block_drafter": [dict(target_script="ncp.py", concept_gate=True, draft_layers=2, anchors=3, block_tokens=3)],
-    "ncp": [dict(future_tokens=3, concept_gate=True, layers=8), dict(qk_norm="layer", future_tokens=2)]
+    "ncp": [dict(layers=8), dict(qk_norm="layer")],
+    "ncp_ablations": [dict(residuals="attnres"), dict(future_tokens=3, concept_gate=True)]
     + [dict(future_tokens=3, mtp_variant="deepseek")],
     "jtp": [dict(horizon=3)],
 }
@@ -42,7 +44,7 @@ def needs(cls):
 
 
 def configure(cls, **flags):
-    return cls.config_class().sized(**needs(cls) | flags)
+    return cls.config_class()(**needs(cls) | flags)
 
 
 def trains_its_lm(model):
@@ -52,7 +54,7 @@ def trains_its_lm(model):
 def _objectives():
     for path in PATHS.values():
         for name, value in vars(importlib.import_module(path.stem)).items():
-            if isinstance(value, type) and issubclass(value, nf.Objective) and f"main({name})" in path.read_text():
+            if isinstance(value, type) and issubclass(value, nf.Objective) and main_class(path) == name:
                 yield path.stem, value
 
 
@@ -61,7 +63,7 @@ def _variants(script, cls):
     yield {}
     for f in fields(config):
         hint = get_type_hints(config)[f.name]
-        if f.name in config.own_flags() and get_origin(hint) is Literal and f.name not in ("adapt", "mtp_variant"):
+        if f.name in config.own_flags() and get_origin(hint) is Literal and script != "ncp_ablations":
             yield from ({f.name: choice} for choice in get_args(hint) if choice != f.default)
     yield from MORE.get(script, [])
 

@@ -15,13 +15,13 @@ import nanofuture as nf
 from hilp import HiLP
 from mtp import MTP
 from nanofuture.data.opening import open_corpus
-from nanofuture.lab.decoding import Stopwatch
-from nanofuture.train import meter
+from nanofuture.extras.lab.decoding import Stopwatch
+from nanofuture.training import meter
 from ntp import NTP
 
 
 def estimate(cls, **flags):
-    return meter.estimate(cls, cls.config_class().sized(**flags))
+    return meter.estimate(cls, cls.config_class()(**flags))
 
 
 def test_the_meter_by_hand():

@@ -31,8 +31,8 @@ import fsp
 import nanofuture as nf
 import reproduce
 from hilp import HiLP
-from nanofuture.train.folder import RunFolder
-from nanofuture.train.plan import plan
+from nanofuture.training.folder import RunFolder
+from nanofuture.training.plan import plan
 from ntp import NTP
 
 EACH_STEP = dict(steps=20, log_every=1, eval_every=5, eval_tokens=64, warmup=0.2, lr=0.01)

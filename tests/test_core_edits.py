@@ -17,27 +17,30 @@ SIX = {"ntp": "NTP", "mtp": "MTP", "nextlat": "NextLat", "hilp": "HiLP", "fsp": 
 RELU2 = ("F.silu(self.gate(x))", "F.relu(self.gate(x)).square()")
 POSITIONS = [
     ("        self.blocks = ", "        self.wpe = nn.Embedding(cfg.seq_len, cfg.width)\n        self.blocks = "),
-    ("return self.embed(tokens)", "return self.embed(tokens) + self.wpe(positions)"),
+    ("        return x\n\n    def begin", "        return x + self.wpe(positions)\n\n    def begin"),
 ]  # fmt: skip
 # Each function, with edits to it: the old text, the new, and the script that shows it if that is not ntp.py.
 EDITS = {
     "model.py": {
         "linear": [("std=std)\n    return layer", "std=2 * std)\n    return layer")],
         "RMSNorm.__init__": [("torch.ones(width)", "2 * torch.ones(width)")],
-        "RMSNorm.forward": [("quicker(F.rms_norm)", "quicker(F.layer_norm)"), ("eps=self.eps", "eps=1e-3")],
+        "RMSNorm.forward": [("weight, self.eps)", "weight, 1e-3)")],
         "SwiGLU.__init__": [("self.up = linear(inputs, hidden, std)", "self.up = linear(inputs, hidden, 2 * std)")],
         "SwiGLU.forward": [RELU2],
         "attend": [("scaled_dot_product_attention(q, k, v", "scaled_dot_product_attention(3 * q, k, v")],
         "rope_angles": [("base ** (", "10 ** (")],
         "rotate": [("x * cos, partner, sin)", "x * cos, partner, sin / 2)")],
-        "Attention.__init__": [("(usual_positions, C", "(usual_positions // 2, C")],
+        "position_ids": [("device=tokens.device)", "device=tokens.device) // 2")],
+        "Attention.__init__": [("cfg.qk_norm, cfg.rope_base", "cfg.qk_norm, 3.0")],
+        "Attention.angles": [("rope_angles(positions, self", "rope_angles(2 * positions, self")],
         "Attention.forward": [("            q = self.q_norm(q)\n", "")],
         "Block.__init__": [("cfg.width**-0.5, 0.0", "cfg.width**-0.5, 0.1")],
         "Block.forward": [("return self.sublayers(", "return x + self.sublayers(")],
         "Block.sublayers": [("x + self.mlp(", "x + 2 * self.mlp(")],
         "Transformer.__init__": [("nn.init.zeros_(", "nn.init.normal_(")],
-        "Transformer.embed_input": [("return self.embed(tokens)", "return self.embed(tokens) + positions[:, None]")],
-        "Transformer.trunk": [("x = block(x, cache, mask, positions)", "x = x + block(x, cache, mask, positions)")],
+        "Transformer.embed_input": [("else self.embed(tokens)", "else self.embed(tokens) + positions[:, None]")],
+        "Transformer.begin": [("positions), angles", "positions).sin(), angles")],
+        "Transformer.trunk": [("[:-1]:\n            x = block(", "[:-1]:\n            x = x + block(", "mtp")],
         "Transformer.states": [('"h": self.norm(x)', '"h": x')],
     },
     "losses.py": {
@@ -45,16 +48,17 @@ EDITS = {
             ("return nats", "return 0 * nats"),
             (")\n    return nats", ", label_smoothing=0.1)\n    return nats"),
         ],
-        "set_loss": [("all_outside - inside", "all_outside - 2 * inside", "fsp")],
-        "distillation_loss": [("teacher_logits.detach()", "teacher_logits", "released")],
+        "precise": [("return logits.to(", "return 2 * logits.to(")],
+        "WeightedSum.forward": [("losses.reshape(n))", "losses.reshape(n).square())")],
         "Unembedding.__init__": [("cfg.width**-0.5", "1.0", "hilp")],
-        "Unembedding.forward": [("linear(h, self.weight)", "linear(h, self.weight).tanh()")],
+        "Unembedding.forward": [
+            ("        return logits\n", "        return logits.tanh()\n"),
+            ("        return logits\n", "        return logits / (1 + logits.abs().max().item() * 0 + 1)\n"),
+        ],
         "Unembedding.frozen": [("p.detach() for", "p for", "nextlat")],
         "Unembedding.cross_entropy": [("return self.loss(token_loss", "return 2 * self.loss(token_loss")],
-        "Unembedding.bag_loss": [("return self.loss(set_loss", "return 2 * self.loss(set_loss", "fsp")],
-        "Unembedding.loss": [("weights = shares(valid, h.dtype)", "weights = valid.to(h.dtype)")],
-        "Unembedding.cross_entropy_and_kl": [("shares(mask, h.dtype)", "2 * shares(mask, h.dtype)", "nextlat")],
-        "with_gradients": [("list(gradients.values())", "[g.sign() for g in gradients.values()]", "mtp")],
+        "Unembedding.loss": [("weights = mean_weights(valid, h.dtype)", "weights = valid.to(h.dtype)")],
+        "Unembedding.cross_entropy_and_kl": [("mean_weights(mask,", "2 * mean_weights(mask,", "nextlat")],
     },
     "optim.py": {
         "schedule": [("min(rise, 1.0, fall)", "1.0")],
@@ -66,19 +70,17 @@ EDITS = {
             ("BETAS = (0.9, 0.95)", "BETAS = (0.8, 0.95)"),
         ],
         "muon_update": [("return scale * ", "return 0 * ")],
-        "orthogonalise": [("range(5)", "range(4)"), ("(3.4445, -4.7750, 2.0315)", "(1.5, -0.5, 0.0)")],
+        "orthogonalise": [("range(5)", "range(4)"), ("3.4445, -4.7750, 2.0315", "1.5, -0.5, 0.0")],
         "descend": [("p.mul_(1 - lr * decay)", "pass")],
-        "adamw_step": [("descend(p, adamw_update(p.grad, state)", "descend(p, adamw_update(p.grad.sign(), state)")],
-        "Optimizer.__init__": [("lr *= cfg.width**0.5", "pass")],
-        "Optimizer.step": [("self.adamw(names, peak * share", "self.adamw(names, peak")],
+        "Optimizer.__init__": [("lr *= scale", "pass")],
+        "Optimizer.step": [("state), peak * lr_scale", "state), peak")],
         "Optimizer.muon": [("self.cfg.muon_momentum", "0.1")],
-        "Optimizer.adamw": [("        for name in names:\n", "        lr /= 2\n        for name in names:\n")],
         "Optimizer.zero_grad": [("p.grad = None", "pass")],
     },
 }  # fmt: skip
 # These play no part in a training step. The tests of decoding, evaluation, resuming and --freeze cover them.
 NOT_IN_TRAINING = {
-    "Cache.extend", "position_ids", "LanguageModel.states", "LanguageModel.forward", "Unembedding.score",
+    "Cache.extend", "LanguageModel.states", "LanguageModel.forward", "Unembedding.score",
     "Optimizer.state_dict", "Optimizer.load_state_dict", "backbone_of",
 }  # fmt: skip
 CASES = {
@@ -93,7 +95,6 @@ def checkout(folder, file="model.py", *edits):
     shutil.copytree(ROOT / "nanofuture", folder / "nanofuture")  # with its bytecode, which an edited file outdates
     for script in SIX:
         shutil.copy(PATHS[script], folder)
-    shutil.copy(RELEASED / "nextlat/method.py", folder / "released.py")
     source = (folder / "nanofuture" / file).read_text()
     for old, new in edits:
         assert source.count(old) == 1, old
@@ -114,7 +115,7 @@ def imported(folder, script="ntp"):
     try:
         module = importlib.import_module(script)
         assert module.nf.__file__.startswith(str(folder))
-        yield module.nf, getattr(module, SIX.get(script, "NextLat"))
+        yield module.nf, getattr(module, SIX[script])
     finally:
         sys.path.remove(str(folder))
         for name in ours():
@@ -123,15 +124,12 @@ def imported(folder, script="ntp"):
 
 
 def trained(nf, cls, plain=False):
-    """A model after four steps, and all its weights and losses. With `plain`, nothing in fast/ takes a shortcut."""
-    if plain:
-        nf.model.quicker = lambda function: function
-        nf.optim.quickest_form = lambda function, _: function
-    nf.fast.optim.LEAST_SIZE = 10**9 if plain else 1
-    nf.fast.chunked.CPU_TILE = 7 * 11
+    """A model after four steps, and all its weights and losses. With `plain`, no chunks and nothing from fast/."""
     torch.manual_seed(0)
-    flags = SHAPE | dict(ffn=48, vocab_size=11, batch_size=2, steps=4, logit_chunk=0 if plain else None)
+    flags = SHAPE | dict(ffn=48, vocab_size=11, batch_size=2, steps=4, logit_chunk=0 if plain else 7)
     model, tokens = cls(cls.config_class()(**flags)).double(), torch.randint(11, (4, 2, 17))
+    if not plain:
+        importlib.import_module("nanofuture.fast.onednn").accelerate(model)
     model.fit(done := nf.Run(model, lambda step: nf.Batch.of(tokens[step]), range(4)))
     losses = torch.stack([figures["loss"] for figures in done.finished.values()])
     return model, torch.cat([losses, *(p.detach().flatten() for p in model.parameters())])
@@ -149,7 +147,7 @@ def decoded(nf, lm):
 @pytest.fixture(scope="module")
 def unedited(tmp_path_factory):
     folder, found = checkout(tmp_path_factory.mktemp("unedited")), {}
-    for script in [*SIX, "released"]:
+    for script in SIX:
         with imported(folder, script) as (nf, cls):
             model, result = trained(nf, cls)
             found[script] = result, decoded(nf, model.lm)
@@ -234,7 +232,6 @@ def test_a_run_keeps_each_core_that_trained_it_and_can_run_the_latest(stored, tm
 def test_a_change_that_alters_no_result_is_quiet(stored, tmp_path, capsys):
     rewritten = ("F.silu(self.gate(x))", "self.gate(x) * self.gate(x).sigmoid()")
     folder, edited = stored[0], checkout(tmp_path / "after", "model.py", rewritten)
-    (edited / "ntp.py").write_text(PATHS["ntp"].read_text().replace("The baseline", "Our baseline") + "# A note.\n")
     assert command(edited, "eval", folder) is None and capsys.readouterr().err == ""
     assert command(edited, "--resume", "--out", folder) is None and "differs" not in capsys.readouterr().err
 

@@ -21,7 +21,7 @@ from nanofuture.data.opening import open_corpus
 from nanofuture.fast import norm
 from nanofuture.fast.compiling import autocast
 from nanofuture.infer import decode, pacing
-from nanofuture.infer.evaluate import accepted_per_step, draft_on_real_text, evaluating, validate
+from nanofuture.infer.validation import accepted_per_step, draft_on_real_text, evaluating, validate
 from ncp import NCP
 from ntp import NTP
 
@@ -344,7 +344,7 @@ def test_a_tasks_answers_come_from_the_head_that_was_asked_for(tmp_path, capsys)
 
 def test_greedy_sampling_is_in_fp32_where_the_default_is_bf16(run, monkeypatch):
     seen = []
-    monkeypatch.setattr("nanofuture.cli.opening.machine_flags", lambda _: {"device": "cpu", "dtype": "bfloat16"})
+    monkeypatch.setattr("nanofuture.cli.runs.machine_flags", lambda _: {"device": "cpu", "dtype": "bfloat16"})
     monkeypatch.setattr("nanofuture.cli.sample.print_sample", lambda model, *_, **__: seen.append(model.cfg.dtype))
     for words in ([], ["--temperature", "0"], ["--temperature", "0", "--dtype", "bfloat16"]):
         nf.main(HiLP, ["sample", run, *words])

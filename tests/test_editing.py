@@ -29,14 +29,14 @@ from methods import (
 )
 
 import nanofuture as nf
-from nanofuture.lab import measure
-from nanofuture.train import meter
-from nanofuture.train.folder import RunFolder
+from nanofuture.extras.lab import measure
+from nanofuture.training import meter
+from nanofuture.training.folder import RunFolder
 
 SOURCE = (ROOT / "ntp.py").read_text()
 CONFIG = re.search(r"@dataclass\nclass Config.*?\"\"\"\n\n", SOURCE, re.DOTALL)[0]
 RETURN = 'return ntp, {"ntp": ntp}'
-NO_STEP = ("optimizer.step(rate)", "pass")
+NO_STEP = ("optimizer.step(lr_scale)", "pass")
 numbers = itertools.count()
 
 
@@ -79,7 +79,7 @@ def test_each_scripts_loop_equals_the_default(cls, flags):
     same(*found, 0)
 
 
-@pytest.mark.parametrize("script", OBJECTIVES)
+@pytest.mark.parametrize("script", [script for script, cls in OBJECTIVES.items() if "fit" in vars(cls)])
 def test_without_its_optimizer_step_a_script_stops_learning(script, edited, text, tmp_path):
     def weights(cls, name, **flags):
         model = train(cls, text, tmp_path / name, tie=True, **flags)
@@ -97,7 +97,7 @@ def test_the_reverse_teacher_trains_with_fsps_loop(edited, text, tmp_path):
 
 @pytest.mark.slow
 def test_bench_and_torchrun_run_the_scripts_loop(edited, words, tmp_path):
-    cls = edited(("optimizer.step(rate)", "self.lm.norm.weight.data += 1"))
+    cls = edited(("optimizer.step(lr_scale)", "self.lm.norm.weight.data += 1"))
     model = build(cls, noise=0, batch_size=4)
     meter.metered(model, uneven_batch())
     model.fit(measure.TimedRun(model, uneven_batch(), warm_ups=1, seconds=0))
@@ -112,7 +112,7 @@ def test_the_docs_optimizer_of_torchs_follows_its_schedule_and_resumes_exactly(e
     changes = [
         ("import nanofuture as nf", "import nanofuture as nf\nimport torch"),
         ("optimizer = nf.Optimizer(self)", make),
-        ("optimizer.step(rate)", step),
+        ("optimizer.step(lr_scale)", step),
     ]
     cls = edited(*changes)
     model = build(cls, batch_size=4, steps=10, lr=0.5, warmup=0.4)
@@ -129,22 +129,19 @@ def test_a_loop_that_ends_early_is_saved(edited, text, tmp_path):
     assert nf.progress(tmp_path / "run")["step"] == 2
 
 
-@pytest.mark.parametrize("decorator", ["@dataclass\n", ""])
 @pytest.mark.parametrize(
     ("line", "typed", "default", "value"),
     [
         ('w: float = nf.flag(0.5, "a weight")', "0.25", 0.5, 0.25),
-        ('w = nf.flag(0.5, "a weight")', "0.25", 0.5, 0.25),
-        ("w = 0.5", "0.25", 0.5, 0.25),
         ("w: int = 3", "1e4", 3, 10_000),
         ("w: tuple[int, ...] = (2, 3)", "25", (2, 3), (25,)),
         ("w: tuple = (2, 3)", "2,5", (2, 3), (2, 5)),
-        ("w = (0.5, 1.0)", "2 -5", (0.5, 1.0), (2.0, -5.0)),
+        ("w: tuple[float, float] = (0.5, 1.0)", "2 -5", (0.5, 1.0), (2.0, -5.0)),
         ('w: list[int] = nf.flag([2], "offsets")', "25 4", [2], [25, 4]),
     ],
 )
-def test_a_flag_works_however_it_is_declared(line, typed, default, value, decorator, edited, words, tmp_path):
-    cls = edited(fields(line, decorator=decorator))
+def test_a_flag_works_however_it_is_declared(line, typed, default, value, edited, words, tmp_path):
+    cls = edited(fields(line))
     assert cls.config_class()().w == default
     nf.main(cls, [*words, "--stop-at", "1", "--w", *typed.split()])
     assert nf.train(cls, out=str(tmp_path / "run"), resume=True, stop_at=2).cfg.w == value
@@ -180,13 +177,26 @@ def test_a_slip_that_has_one_meaning_trains_as_meant(change, logged, edited, tex
         ((RETURN, 'return ntp, {"h": h}'), "the term 'h'"),
         (("run.finish(step, norm)", "pass"), "without run.finish"),
         (("run.steps(optimizer)", "range(3)"), "run.steps(optimizer)"),
-        (fields('w = nf.flag(None, "a weight")'), "Config.w needs an annotation"),
-        (fields('w: float = nf.flag(0.5, "a weight"),'), "ends in a comma"),
+        (fields("w: float = 0.5", decorator=""), "needs @dataclass"),
+        (fields("def __post_init__(self): pass"), "super().__post_init__()"),
         (("class Config(nf.Config)", "class Config"), "class Config(nf.Config)"),
     ],
 )
 def test_any_other_slip_is_named(change, cause, edited, words):
     assert cause in refusal(edited(change), *words)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('w = nf.flag(0.5, "a weight")', "Config.w needs an annotation"),
+        ("lr = 1e-3", "Config.lr needs an annotation"),
+        ('w: float = nf.flag(0.5, "a weight"),', "ends in a comma"),
+    ],
+)
+def test_a_flag_that_is_wrongly_declared_gets_one_line(line, cause, edited):
+    with pytest.raises(SystemExit, match=f"^error: [^\n]*{cause}[^\n]*$"):
+        edited(fields(line))
 
 
 def test_a_fault_in_the_mathematics_keeps_its_traceback(edited, words):
@@ -213,7 +223,7 @@ def test_an_edit_is_noticed_and_each_source_is_kept(edited, text, tmp_path, caps
     def noticed(cls, *words):
         capsys.readouterr()
         nf.main(cls, [*map(str, words), str(out)])
-        return "differs from the source" in (said := capsys.readouterr().err) and str(out / "method.py") in said
+        return "differs from the source" in (said := capsys.readouterr().err) and "method.py" in said
 
     train(first, text, out, steps=8, stop_at=2, eval_tokens=16)
     (out / "method.py").write_bytes((out / "method.py").read_bytes().replace(b"\n", b"\r\n"))
@@ -223,8 +233,8 @@ def test_an_edit_is_noticed_and_each_source_is_kept(edited, text, tmp_path, caps
     assert noticed(second, "--resume", "--stop-at", 5, "--out")
     assert not noticed(second, "eval") and noticed(first, "eval")
     assert noticed(third, "--resume", "--out")
-    kept = {path.name: re.search(r"return (\d) \* ntp", path.read_text())[1] for path in out.glob("*.py")}
-    assert kept == {"method.py": "1", "method-from-step-3.py": "2", "method-from-step-5.py": "3"}
+    kept = {path.parent.name: re.search(r"return (\d) \* ntp", path.read_text())[1] for path in out.rglob("method.py")}
+    assert kept == {"run": "1", "from-step-2": "1", "from-step-3": "2", "from-step-5": "3"}
 
 
 def test_a_script_that_inherits_is_kept_with_its_parent(edited, text, tmp_path, capsys):
@@ -249,7 +259,16 @@ def test_a_script_keeps_its_own_meaning_for_a_flag_that_came_later(edited, text,
 def test_main_in_a_notebook(kernel, edited, text, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["ipykernel_launcher.py", *kernel])
     monkeypatch.chdir(tmp_path)
-    nf.main(edited(fields(*(f"{name} = {value!r}" for name, value in (SHAPE | dict(data=text, steps=2)).items()))))
+    nf.main(
+        edited(
+            fields(
+                *(
+                    f"{name}: {type(value).__name__} = {value!r}"
+                    for name, value in (SHAPE | dict(data=text, steps=2)).items()
+                )
+            )
+        )
+    )
     assert nf.progress("runs/ntp-1")["step"] == 2 and 'nf.main(NTP, ["sample"' in capsys.readouterr().err
 
 

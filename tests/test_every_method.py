@@ -33,11 +33,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import nanofuture as nf
 from nanofuture.config import SIZES
 from nanofuture.fast.compiling import compile_parts
-from nanofuture.infer.evaluate import evaluating
-from nanofuture.train.folder import RunFolder
+from nanofuture.infer.validation import evaluating
+from nanofuture.training.folder import RunFolder
 
 RECOMPUTING = {f"{script}-recompute": (cls, {"recompute": True}) for script, cls in OBJECTIVES.items()}
-RECOMPUTING["attnres-recompute"] = (OBJECTIVES["ncp"], {"recompute": True, "residuals": "attnres"})
+RECOMPUTING["attnres-recompute"] = (OBJECTIVES["ncp_ablations"], {"recompute": True, "residuals": "attnres"})
 ON_TWO_RANKS = VARIANTS | RECOMPUTING
 
 
@@ -79,6 +79,22 @@ def test_position_ids_and_every_layers_states(cls):
     assert (logits[2] - lm(tokens)[2]).abs().max() > 1e-2
 
 
+@every_objective
+def test_embeddings_may_stand_in_for_tokens(cls):
+    lm, tokens = build(cls).lm, uneven_batch().inputs
+    same(lm.states(lm.embed(tokens)), lm.states(tokens), 0)
+
+
+@pytest.mark.parametrize("script", ["ntp", "ncp"])
+def test_the_angles_are_computed_once_for_all_of_the_backbones_blocks(script, monkeypatch):
+    lengths, rope_angles = [], nf.rope_angles
+    monkeypatch.setattr(
+        "nanofuture.model.rope_angles", lambda t, *rest: lengths.append(len(t)) or rope_angles(t, *rest)
+    )
+    build(OBJECTIVES[script], layers=4)(uneven_batch())
+    assert lengths.count(16) == 1
+
+
 def test_a_register_token_that_is_masked_out_changes_no_other_state():
     lm, tokens = build(OBJECTIVES["ntp"]).lm, uneven_batch().inputs
     with_register = torch.cat([tokens[:, :5], tokens[:, :1], tokens[:, 5:]], 1)
@@ -116,8 +132,7 @@ def test_one_seed_gives_every_objective_the_same_backbone(cls):
 @every_objective
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.slow
-def test_every_size_runs_forward_and_backward(cls, size, monkeypatch):
-    monkeypatch.setattr("nanofuture.fast.chunked.CPU_TILE", 2**28)  # a fake tile costs time, however small
+def test_every_size_runs_forward_and_backward(cls, size):
     with FakeTensorMode():
         model = cls(configure(cls, size=size, layers=2, logit_chunk=8192))
         loss, _ = model(nf.Batch.of(torch.zeros(1, model.cfg.seq_len + 1, dtype=torch.long)))
@@ -279,7 +294,7 @@ if __name__ == "__main__":  # under torchrun
     import sys
 
     from nanofuture.base.ranks import rank
-    from nanofuture.train.device import process_group
+    from nanofuture.training.device import process_group
 
     with process_group("cpu"):
         results = {name: updated(cls, flags, 2, rank(), 2) for name, (cls, flags) in ON_TWO_RANKS.items()}

@@ -15,7 +15,7 @@ from methods import EOT, OBJECTIVES, ROOT, SHAPE, argv, build, refusal, run, sam
 from top import TOP
 
 import nanofuture as nf
-from nanofuture.train.meter import estimate
+from nanofuture.training.meter import estimate
 from ncp import NCP
 
 RELEASED = Path(__file__).parent / "released/60a3ebc"
@@ -39,7 +39,7 @@ def test_top_against_dense_targets(chunk, W):
 
 
 def test_top_never_holds_the_logits_of_a_real_vocabulary():
-    cfg = TOP.config_class().sized(vocab_size=100_352, seq_len=512, device="cpu")
+    cfg = TOP.config_class()(vocab_size=100_352, seq_len=512, device="cpu")
     assert estimate(TOP, cfg)["activation_bytes"] < 0.5 * 4 * 8 * 512 * 100_352
 
 

@@ -16,7 +16,7 @@ from methods import run as command
 
 import nanofuture as nf
 from hilp import HiLP
-from nanofuture.base.files import sole_writer
+from nanofuture.base.disk import sole_writer
 from ncp import NCP
 from ntp import NTP
 
@@ -263,7 +263,7 @@ def test_the_harness_scores_our_adapter_as_it_scores_the_export(run, tasks, tmp_
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
 
-    from nanofuture.infer.harness import Adapter
+    from nanofuture.extras.harness import Adapter
 
     names = ["choose", "likely", "rolling", "write"]
     exported(HiLP, run, tmp_path)
@@ -287,7 +287,7 @@ def test_the_harness_runs_every_objective(cls, text, tasks, tmp_path, capsys):
 
 
 def test_a_continuation_longer_than_the_context_is_scored_whole(run):
-    from nanofuture.infer.harness import Adapter
+    from nanofuture.extras.harness import Adapter
 
     adapter = Adapter(nf.load(HiLP, run))
     adapter.model.lm.norm.weight.data.zero_()

@@ -1,4 +1,4 @@
-"""Each piece of nanofuture/fast against plain PyTorch. test_core_edits.py checks that they follow an edit."""
+"""The chunked losses and nanofuture/fast, against plain PyTorch. test_core_edits.py checks that they follow an edit."""
 
 import copy
 
@@ -6,13 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from loops import every_chunk, expectation
-from methods import build, same, uneven_batch
+from methods import same, uneven_batch
 
 import nanofuture as nf
+from fsp import bag_loss
+from nanofuture.fast import onednn
+from nanofuture.fast.compiling import compile_parts
 from nanofuture.model import attend
-from nanofuture.optim import orthogonalise
-from nanofuture.train.meter import Meter
-from ntp import NTP
+from nanofuture.training.meter import Meter
+from nextlat import kl_divergence
 
 V, D = 11, 6
 
@@ -45,9 +47,10 @@ def test_attention(queries, keys, kv_heads):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize(("inputs", "outputs"), [(32, 48), (48, 32)])
 def test_the_linear_layer(inputs, outputs, monkeypatch):
-    monkeypatch.setattr("nanofuture.fast.products.onednn_is_faster", lambda: True)
-    monkeypatch.setattr("nanofuture.fast.products.LEAST_WORK", 1)
+    monkeypatch.setattr("nanofuture.fast.onednn.onednn_is_faster", lambda: True)
+    monkeypatch.setattr("nanofuture.fast.onednn.LEAST_WORK", 1)
     layer = nf.linear(inputs, outputs, std=0.1)
+    onednn.accelerate(layer)
     for shape in [(2 * inputs,), (5, 2 * inputs), (3, 5, 2 * inputs), (2, 3, 5, 2 * inputs)]:
         x, found = torch.randn(shape, requires_grad=True), []
         for y in (layer(x[..., ::2]), F.linear(x[..., ::2], layer.weight)):
@@ -61,33 +64,25 @@ def test_the_linear_layer(inputs, outputs, monkeypatch):
     assert meter.flops == 6 * 30 * inputs * outputs
 
 
-def test_rms_norm():
-    norm, x = nf.RMSNorm(8).double(), leaf(3, 5, 16)
-    norm.weight.data.normal_()
-    plain = F.rms_norm(x[..., :8], (8,), norm.weight, 1e-6)
-    same(*(with_its_gradients(y, x, norm.weight) for y in (norm(x[..., :8]), plain)))
-    for mode in (torch.no_grad, torch.inference_mode):
-        with mode():
-            same(norm(x[..., :8]), plain)
+def test_only_pytorchs_own_linear_layers_are_swapped():
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    layers = [nf.linear(2, 2), head(None), Doubled(2, 2, bias=False), Capped(nf.Config(), 2), torch.nn.Linear(2, 2)]
+    before = [type(layer) for layer in layers]
+    onednn.accelerate(torch.nn.ModuleList(layers))
+    assert [type(layer) for layer in layers] == (
+        [onednn.Linear, onednn.Head] if onednn.AVAILABLE else before[:2]
+    ) + before[2:]
 
 
-@pytest.mark.parametrize("kind", ["adamw", "muon"])
-def test_the_optimizers_shortcuts_are_taken_and_change_nothing(kind, monkeypatch):
-    monkeypatch.setattr("nanofuture.fast.optim.LEAST_SIZE", 1)
-    found = []
-    for shortcuts in (True, False):
-        model = build(NTP, optimizer=kind, lr=0.01, ffn=48)
-        optimizer = nf.Optimizer(model)
-        assert optimizer.fused and optimizer.even_out is not orthogonalise
-        if not shortcuts:
-            optimizer.fused, optimizer.even_out = set(), orthogonalise
-        for step in range(3):
-            model(uneven_batch(seed=step))[0].backward()
-            optimizer.step(0.5)
-            optimizer.zero_grad()
-        found.append((model.state_dict(), optimizer.state_dict()))
-    same(*found, 1e-6)  # the count of steps is in fp32
-    assert not torch.equal(found[0][0]["lm.norm.weight"], build(NTP, ffn=48).lm.norm.weight)
+@pytest.mark.parametrize("chunk", [7, None])
+def test_a_hook_on_the_head_sees_every_positions_real_logits_once(chunk):
+    m, batch, h, seen = head(chunk), uneven_batch(), leaf(4, 16, D), []
+    m.register_forward_hook(lambda _, __, logits: seen.append(logits))
+    m.cross_entropy(h, batch.ahead(1), batch.valid(1)).backward()
+    same(torch.cat(seen), h.flatten(0, 1) @ m.weight.T)
 
 
 def test_with_gradients():
@@ -117,7 +112,6 @@ class Normalised(nf.Unembedding):
         return F.linear(h, F.normalize(self.weight))
 
 
-@pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize("kind", [nf.Unembedding, Capped, Cooled, Normalised])
 @pytest.mark.parametrize(("chunk", "backend"), [(0, None), (7, None), (None, None), (32, "aot_eager")])
 def test_the_losses_go_through_whatever_the_head_computes(kind, chunk, backend):
@@ -133,20 +127,19 @@ def test_the_losses_go_through_whatever_the_head_computes(kind, chunk, backend):
 
     if backend:
         torch.compiler.reset()
-        m.chunker.compile(backend=backend, fullgraph=True)
+        compile_parts(torch.nn.ModuleList([m]), backend=backend, fullgraph=True)
     found = m.cross_entropy_and_kl(h, batch.ahead(1), batch.valid(1), [(student, valid)], distance)
     same(*(with_its_gradients(torch.stack(losses), h, student, *m.parameters()) for losses in (found, by_hand)))
 
 
-@pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize("chunk", [1, 7, None])
 def test_the_named_losses(chunk):
     batch, h, student, bias = uneven_batch(), leaf(4, 16, D), leaf(4, 16, D), leaf(V)
     bag, w = torch.rand(4, 16, V).argsort(-1)[..., :3], torch.rand(V).double()
     in_bag, found = torch.rand(4, 16, 3) < 0.7, []
     for m in (head(chunk), head(0)):
-        losses = m.cross_entropy_and_kl(h, batch.ahead(1), batch.valid(1), [(student, batch.valid(3))])
-        losses.append(m.bag_loss(h, bag, in_bag, batch.valid(2), bias, w))
+        losses = m.cross_entropy_and_kl(h, batch.ahead(1), batch.valid(1), [(student, batch.valid(3))], kl_divergence)
+        losses.append(m.loss(bag_loss, h, batch.valid(2), bag, in_bag, bias, w))
         found.append(with_its_gradients(torch.stack(losses), h, student, bias, m.weight))
     same(*found)
     logits = m(h)

@@ -1,6 +1,6 @@
 """A flag that is passed from Python gets the value that was meant, or a one-line error."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,8 +10,10 @@ import torch
 from methods import configure, every_objective
 
 import nanofuture as nf
+from nanofuture.base.arguments import in_own_types
 
 
+@dataclass
 class Config(nf.Config):
     offsets: tuple[int, ...] = (2, 3)
     switches: tuple[bool, ...] = (True,)
@@ -20,7 +22,7 @@ class Config(nf.Config):
     rank: int | str = "auto"
     anything: Any = 1
     misannotated: int = 0.5
-    weight = 1
+    weight: int = 1
 
 
 @pytest.mark.parametrize(
@@ -51,8 +53,7 @@ class Config(nf.Config):
     ],
 )
 def test_a_value_with_one_meaning_gets_it(name, passed, meant):
-    for found in (Config.given({name: passed})[name], getattr(Config(**{name: passed}), name)):
-        assert repr(found) == repr(meant)
+    assert repr(getattr(Config(**in_own_types(Config, {name: passed})), name)) == repr(meant)
 
 
 @pytest.mark.parametrize(
@@ -83,16 +84,37 @@ def test_a_value_with_one_meaning_gets_it(name, passed, meant):
 )
 def test_any_other_is_refused_by_name(name, passed):
     with pytest.raises(nf.UserError, match=f"^--{name} [^\n]*$"):
-        Config.given({name: passed})
+        in_own_types(Config, {name: passed})
 
 
 @every_objective
 def test_a_scripts_own_values_pass_unchanged(cls):
     flags = asdict(configure(cls))
-    assert cls.config_class().given(flags | {"unknown": Path("a")}) == flags | {"unknown": "a"}
+    assert in_own_types(cls.config_class(), flags) == flags
 
 
 def test_what_a_run_may_have_stored_still_makes_a_config():
     stored = dict(weight=0.5, eval_every=173.3, tie=None, zero_init=1, notes="a")
-    found = asdict(Config(**stored))
+    found = asdict(Config(**in_own_types(Config, stored, stored=True)))
     assert {name: found[name] for name in stored} == stored | {"notes": Path("a")}
+
+
+@pytest.mark.parametrize("flags", [dict(tie="false"), dict(lr="1e-3"), dict(stop_at="7"), dict(depth=3), dict(steps=0)])
+def test_the_constructor_refuses_what_it_would_misread(flags):
+    with pytest.raises(nf.UserError, match="^--"):
+        Config(**flags)
+
+
+def test_the_constructor_applies_the_size_under_what_is_given():
+    cfg = Config(size="1b", layers=4)
+    assert (cfg.layers, cfg.width, cfg.optimizer) == (4, 1536, "adamw")
+
+
+@every_objective
+def test_help_has_the_scripts_own_flags_first_and_the_rest_in_groups(cls, capsys):
+    with pytest.raises(SystemExit):
+        nf.main(cls, ["--help"])
+    text = capsys.readouterr().out.partition("\noptions:")[2]
+    own, _, shared = text.partition("\nthe run:\n")
+    assert all(f"--{name.replace('_', '-')}" in own for name in cls.config_class().own_flags()) and "  --lr " not in own
+    assert shared.index("\nthe optimizer:") < shared.index("  --lr ") < shared.index("\nlogging and saving:")

@@ -9,9 +9,9 @@ from methods import OBJECTIVES, VARIANTS, build, refusal, same, train
 
 import nanofuture as nf
 from nanofuture.data.opening import open_corpus
-from nanofuture.fast import packed
-from nanofuture.infer.evaluate import evaluating
-from nanofuture.train.folder import RunFolder
+from nanofuture.fast import onednn
+from nanofuture.infer.validation import evaluating
+from nanofuture.training.folder import RunFolder
 from ncp import NCP
 from nextlat import NextLat
 from ntp import NTP
@@ -116,38 +116,63 @@ def test_the_best_checkpoint_of_a_frozen_run_is_chosen_by_its_own_loss(parent, t
 
 
 def test_a_standardised_module_sees_channels_of_mean_0_and_deviation_1(text):
-    from nanofuture.train.freezing import prepare
+    from nanofuture.extras.standardising import measure_states
 
-    model, corpus = build(NextLat, size="pretrained", vocab_size=257, batch_size=4, steps=8), open_corpus(text)
+    model, corpus = build(NextLat, pretrained=True, vocab_size=257, batch_size=4, steps=8), open_corpus(text)
     model.lm.norm.weight.data[3] = 100
-    prepare(model, corpus)
+    measure_states(model, corpus)
     h, seen = torch.cat([model.lm.states(corpus.batch(model.cfg, i).inputs)["h"] for i in range(8)]), []
     model.dynamics.f.forward = lambda x, e: seen.append(x) or x
     same(model.dynamics(h, None), h)
     same(torch.std_mean(seen[0].flatten(0, 1), 0), (h.new_ones(16), h.new_zeros(16)))
 
 
-@pytest.mark.skipif(not packed.AVAILABLE, reason="needs MKL and oneDNN")
+@pytest.mark.skipif(not onednn.AVAILABLE, reason="needs MKL and oneDNN")
 def test_packed_weights_give_the_same_text_and_never_outlive_an_update(monkeypatch):
     def greedy(draft):
         return [token.id for token in nf.generate(model, [1, 2], 30, nf.Sampler(0), draft)]
 
     model, expected = build(NextLat, torch.float32, noise=0.5), []
+    onednn.accelerate(model)
     for _ in range(2):
-        monkeypatch.setattr(packed, "LEAST_WEIGHTS", 2**18)
+        monkeypatch.setattr(onednn, "LEAST_WEIGHTS", 2**18)
         expected.append(greedy(0))
-        monkeypatch.setattr(packed, "LEAST_WEIGHTS", 1)
+        monkeypatch.setattr(onednn, "LEAST_WEIGHTS", 1)
         with evaluating(model):
             assert greedy(0) == greedy(3) == expected[-1]
-            assert model.lm.head.weight in packed.Packed.shared().copies
+            assert model.lm.head.weight in onednn.Packed.shared().copies
         model.lm.head.weight.data.neg_()  # which PyTorch's version counter does not see
-    assert expected[0] != expected[1] and packed.when_decoding(F.bilinear, model.lm.head.weight) is F.bilinear
+    assert expected[0] != expected[1]
 
 
-def test_an_epoch_that_repeats_the_tokens_has_new_noise(text):
-    from nanofuture.train.freezing import batch_of
+def test_an_epoch_that_repeats_the_tokens_has_new_noise(parent, text, tmp_path):
+    seen, epoch = [], -(-open_corpus(text).sequences(16) // 32)
 
-    model, corpus = build(NextLat, freeze=True, batch_size=4), open_corpus(text)
-    model.lm.requires_grad_(False)
-    first, again = (batch_of(model, corpus, step) for step in (1, 1 + -(-corpus.sequences(16) // 4)))
-    assert torch.equal(first.tokens, again.tokens) and not torch.equal(first.random(), again.random())
+    class Watching(NextLat):
+        def forward(self, batch):
+            seen.extend([batch] if self.training else [])
+            return super().forward(batch)
+
+    train(Watching, text, tmp_path, init_from=parent.cfg.out, freeze=True, batch_size=32, steps=epoch + 1)
+    assert torch.equal(seen[0].tokens, seen[-1].tokens) and not torch.equal(seen[0].random(), seen[-1].random())
+
+
+@pytest.mark.parametrize("way", ["head.loss", "logits"])
+def test_every_loss_sees_the_same_vocabulary(way, parent, text, tmp_path):
+    def nats(logits, y):
+        return F.cross_entropy(logits, y, reduction="none")
+
+    class Both(NextLat):
+        def forward(self, batch):
+            (loss, terms), head = super().forward(batch), self.lm.head
+            h, y, valid = self.lm.states(batch.inputs)["h"], batch.ahead(1), batch.valid(1)
+            own = head.loss(nats, h, valid, y) if way == "head.loss" else nf.masked_mean(nats(head(h).mT, y), valid)
+            return loss, terms | {"own": own}
+
+    flags, lines = dict(init_from=parent.cfg.out, freeze=True, draft_vocab=6, log_every=1), []
+    for cls in (Both, NextLat):
+        train(cls, text, tmp_path / cls.__name__, **flags, stop_at=2)
+        nf.train(cls, out=tmp_path / cls.__name__, resume=True)
+        lines.append(RunFolder(tmp_path / cls.__name__).lines()[:4])
+    for both, short in zip(*lines):
+        assert both["own"] == pytest.approx(both["ntp"], 1e-5) and short["ntp"] < both["ntp"] - 0.05

@@ -54,10 +54,13 @@ def test_idf_and_prior_against_a_count(text):
 def test_revlm_against_a_teacher_that_reads_each_suffix_alone(chunk):
     model, batch = build(FSP, logit_chunk=chunk, summary="revlm"), uneven_batch(T=12)
     ntp, A = heads(model, batch)
-    for block in model.teacher.lm.blocks:  # exact rotations, so that only distances matter
-        angles = torch.outer(torch.arange(16.0).double(), 1e4 ** -(torch.arange(4).double() / 4))[:, None]
-        block.attention.cos = angles.cos().repeat(1, 1, 2)
-        block.attention.sin = torch.cat([-angles.sin(), angles.sin()], -1)
+
+    def exact(positions, C, base):  # in float64, so that only distances matter
+        angles = torch.outer(positions.double(), base ** -(torch.arange(4).double() / 4))[:, None]
+        return angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
+
+    for block in model.teacher.lm.blocks:
+        block.attention.angles = lambda positions: exact(positions, 8, 1e4)
 
     def error(b, t):
         suffix = batch.tokens[b, t + 2 :].tolist()

@@ -21,10 +21,10 @@ from methods import (
 
 import nanofuture as nf
 from nanofuture.data.opening import open_corpus
-from nanofuture.infer.evaluate import evaluating, validate
-from nanofuture.train import loop
-from nanofuture.train.device import place
-from nanofuture.train.folder import RunFolder
+from nanofuture.infer.validation import evaluating, validate
+from nanofuture.training import loop
+from nanofuture.training.device import place
+from nanofuture.training.folder import RunFolder
 
 pytestmark = pytest.mark.gpu
 SHAPE = dict(width=128, ffn=128, heads=4, kv_heads=2, seq_len=64)  # wide enough for the fused attention kernels

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from methods import OBJECTIVES, SHAPE, build, every_variant, refusal, train
 
 import nanofuture as nf
-from nanofuture.train.settings import corpus_of
+from nanofuture.training.settings import corpus_of
 
 TEXT = "def f(x): x += 1"
 HOSTILE = '</script><b id="x">\x1b[31m&lt;$text é中\u202e\r'

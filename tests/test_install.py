@@ -44,7 +44,7 @@ def test_an_installed_copy_trains(how, tmp_path):
     ("page", "script", "n"),
     [
         ("docs/your-own-objective.md", "examples/top.py", 4),
-        ("docs/inspect.md", "mtp.py", 1),
+        ("docs/inspect.md", "examples/top.py", 1),
         ("README.md", "ntp.py", 1),
     ],
 )

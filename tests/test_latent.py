@@ -146,7 +146,7 @@ def test_the_latent_rate_moves_the_auxiliary_modules_only(text, tmp_path):
 @pytest.mark.parametrize("cls", [NextLat, HiLP])
 def test_parameter_counts_at_1b(cls, kind, predictor):
     with torch.device("meta"):
-        model = cls(cls.config_class().sized(size="1b", combine=kind))
+        model = cls(cls.config_class()(size="1b", combine=kind))
     assert sum(p.numel() for p in model.lm.parameters()) == 1_060_190_208
     assert sum(p.numel() for p in model.dynamics.parameters() if p.dim() == 2) == predictor
     if cls is HiLP and kind == "glu_cross":

@@ -20,9 +20,9 @@ from mtp import MTP
 from nanofuture.data.opening import open_corpus
 from nanofuture.fast.compiling import tf32
 from nanofuture.infer import decode, prompts
-from nanofuture.infer.evaluate import validate
-from nanofuture.train import loop, memory
-from nanofuture.train.plan import plan
+from nanofuture.infer.validation import validate
+from nanofuture.training import loop, memory
+from nanofuture.training.plan import plan
 from ntp import NTP
 
 
@@ -82,7 +82,7 @@ def test_a_p100_runs_uncompiled(monkeypatch, capsys):
 
 
 def score_in_the_harness(model):
-    from nanofuture.infer.harness import Adapter
+    from nanofuture.extras.harness import Adapter
 
     Adapter(model).loglikelihood([SimpleNamespace(args=("a", "b"))])
 

@@ -8,8 +8,8 @@ import torch
 from methods import OBJECTIVES, SHAPE, build, configure, needs, run, torchrun, train, uneven_batch
 
 import nanofuture as nf
-from nanofuture.train import memory, meter
-from nanofuture.train.plan import plan
+from nanofuture.training import memory, meter
+from nanofuture.training.plan import plan
 from ntp import NTP
 
 ON_A_GPU = dict(device="cuda", dtype="bfloat16", compile=True)
@@ -50,7 +50,7 @@ def test_recomputing_saves_real_memory(script):
 
 
 def room_for(monkeypatch, **flags):
-    cfg = nf.Config.sized(**LONG | flags, vocab_size=257)
+    cfg = nf.Config(**LONG | flags, vocab_size=257)
     monkeypatch.setattr(memory, "container_limits", lambda: [1.02 * peak_bytes(NTP, cfg, 1) / memory.USABLE])
 
 
@@ -103,10 +103,10 @@ def test_ranks_with_unequal_memory_choose_alike(text):
 
 
 if __name__ == "__main__":  # under torchrun
-    from nanofuture.train.device import process_group
+    from nanofuture.training.device import process_group
 
     with process_group("cpu"):
-        needed = peak_bytes(NTP, nf.Config.sized(**LONG, micro_batch=2, vocab_size=257), 2)
+        needed = peak_bytes(NTP, nf.Config(**LONG, micro_batch=2, vocab_size=257), 2)
         memory.container_limits = lambda: [2 * 1.02 * needed / memory.USABLE] if os.environ["RANK"] == "1" else []
         sys.stdout.write(f"{plan(NTP, LONG | dict(data=sys.argv[1]))[0].micro_batch}\n")
         torch.distributed.barrier()

@@ -1,12 +1,13 @@
+import ncp_ablations
 import pytest
 import torch
 import torch.nn.functional as F
 from loops import check_terms, every_chunk, probabilities, rms, token_loss
 from methods import EOT, build, gradients, needs_packages, same, train, uneven_batch
+from ncp_ablations import NCP
 
 import nanofuture as nf
 import ncp
-from ncp import NCP
 
 every_wiring = pytest.mark.parametrize("residuals", ["none", "irc", "irc+input", "full", "attnres"])
 
@@ -32,9 +33,9 @@ def module(cfg, blocks, links, x, sources, concept=None):
     x = cross(links[0], x) if cfg.residuals == "irc+input" else x
     history = [x]
     if cfg.residuals == "attnres":
-        outputs = []
+        outputs, angles = [], nf.rope_angles(torch.arange(len(x)), cfg.width // cfg.heads)
         for block, link in zip(blocks, links[1:], strict=True):
-            z, partial = x, block.attention(rms(x, block.attention_norm.weight)[None], None, None)[0]
+            z, partial = x, block.attention(rms(x, block.attention_norm.weight)[None], None, None, angles)[0]
             partial = partial + block.mlp(
                 rms(over_depth(link.before_mlp.w, [*history, partial]), block.mlp_norm.weight)
             )
@@ -161,13 +162,13 @@ def test_attnres_starts_as_the_usual_residual_sum_but_for_its_scale():
     lm.embed.weight.data *= 10  # or the norms' epsilon would see the scale
     for p in lm.encoder_links.parameters():
         p.data.zero_()
-    assert not ncp.AttnRes(16).w.any()
+    assert not ncp_ablations.AttnRes(16).w.any()
     same(3 * lm.states(tokens, every_layer=True)["layers"][2], lm.blocks[1](lm.blocks[0](lm.embed(tokens))), 1e-4)
 
 
 def test_the_matched_baselines_have_20_and_17_layers():
     with torch.device("meta"):
-        lm = NCP(ncp.Config(layers=16)).lm
+        lm = ncp.NCP(ncp.Config(layers=16)).lm
     assert (len(lm.blocks) + len(lm.concept_blocks), len(lm.blocks) + len(lm.concept_blocks) / lm.k) == (20, 17)
 
 
@@ -200,3 +201,12 @@ def test_adaptation(text, tmp_path):
         assert all(w.any() for name, w in after.items() if "lora_B" in name)
         counts[adapt] = sum(p.numel() for p in model.parameters() if p.requires_grad)
     assert counts["lora"] == pytest.approx(counts["vq"], rel=0.1)
+
+
+def test_with_no_flags_the_ablations_are_ncp_py_and_each_opens_what_it_can(text, tmp_path):
+    plain = train(ncp.NCP, text, tmp_path / "plain")
+    same(train(NCP, text, tmp_path / "none").state_dict(), plain.state_dict(), 0)
+    same(nf.load(ncp.NCP, tmp_path / "none").state_dict(), nf.load(NCP, tmp_path / "plain").state_dict(), 0)
+    train(NCP, text, tmp_path / "heads", future_tokens=2)
+    with pytest.raises(nf.UserError, match="examples/ncp_ablations.py"):
+        nf.load(ncp.NCP, tmp_path / "heads")

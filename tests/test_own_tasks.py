@@ -16,9 +16,9 @@ from test_tasks import SMALL, Scripted
 
 import nanofuture as nf
 from nanofuture.data.opening import open_corpus
-from nanofuture.infer.evaluate import validate
-from nanofuture.train.folder import RunFolder
-from nanofuture.train.plan import plan
+from nanofuture.infer.validation import validate
+from nanofuture.training.folder import RunFolder
+from nanofuture.training.plan import plan
 from nextlat import NextLat
 from ntp import NTP
 
@@ -166,7 +166,7 @@ def test_a_rare_example_beyond_the_context_is_left_out_whole(capsys):
 
     task = Rare()
     task.chance_of_long = 0
-    cfg, corpus = plan(NTP, dict(data=nf.data.finding.named(task)))
+    cfg, corpus = plan(NTP, dict(data=nf.data.task_files.named(task)))
     task.chance_of_long = 0.5
     assert {answer for _, answer in spelled([corpus.batch(cfg, 0)])} == {"ab"}
     assert "46 tokens is left out" in capsys.readouterr().err

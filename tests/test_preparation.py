@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 
 import data
-from nanofuture.base.errors import UserError
 from nanofuture.data import named, shards, splits
 from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.flags import UserError
 
 TEXTS = [f"document {i % 250}" + " more" * (i % 5) for i in range(300)]  # the last 50 are copies
 

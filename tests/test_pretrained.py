@@ -18,7 +18,7 @@ import nanofuture as nf
 from hilp import HiLP
 from nanofuture.data import hub
 from nanofuture.data.opening import open_corpus
-from nanofuture.train.folder import RunFolder
+from nanofuture.training.folder import RunFolder
 from ncp import NCP
 from nextlat import NextLat
 from ntp import NTP

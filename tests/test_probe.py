@@ -13,7 +13,7 @@ from methods import build, needs_packages, refusal, train
 import nanofuture as nf
 import reproduce
 from nanofuture.data.opening import open_corpus
-from nanofuture.infer.probe import probe
+from nanofuture.extras.probe import probe
 from ntp import NTP
 
 

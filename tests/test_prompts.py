@@ -59,7 +59,7 @@ def test_an_ending_is_drawn_by_its_probability_given_the_prompts_text():
 
 @needs_packages("lm_eval")
 def test_the_harness_scores_a_merged_token_and_continues_a_cut_word(run):
-    from nanofuture.infer.harness import Adapter
+    from nanofuture.extras.harness import Adapter
 
     model = nf.load(HiLP, run)
     adapter, ids = Adapter(model), nf.Tokenizer("gpt2").encode("we walked along the river").tolist()

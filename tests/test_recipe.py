@@ -9,7 +9,7 @@ import torch
 from methods import OBJECTIVES, build, needs, refusal, same, train, uneven_batch
 
 import nanofuture as nf
-from nanofuture.train.plan import plan
+from nanofuture.training.plan import plan
 from ntp import NTP
 
 RELEASED_RUN = Path(__file__).parent / "released/60a3ebc/ntp"
@@ -17,7 +17,7 @@ AS_RELEASED = dict(tie=True, zero_init=False, split_qkv=False, muon_momentum=0.9
 
 
 def sized(script, **flags):
-    return OBJECTIVES[script].config_class().sized(**flags)
+    return OBJECTIVES[script].config_class()(**flags)
 
 
 @pytest.mark.parametrize("cls", [cls for cls in OBJECTIVES.values() if not needs(cls)])
@@ -36,7 +36,7 @@ def test_tie_is_one_matrix_and_a_new_block_changes_nothing():
 
 @pytest.mark.parametrize("size", ["124m", "350m", "1b"])
 def test_the_gpu_sizes_keep_their_recipe(size):
-    assert (AS_RELEASED | {"optimizer": "adamw", "decay": 0.6}).items() <= asdict(nf.Config.sized(size=size)).items()
+    assert (AS_RELEASED | {"optimizer": "adamw", "decay": 0.6}).items() <= asdict(nf.Config(size=size)).items()
 
 
 def test_starting_from_a_released_run_keeps_its_recipe(text):
@@ -92,7 +92,7 @@ def test_a_computed_default_is_computed_again_and_a_typed_one_is_handed_on(relea
 def test_the_constructor_applies_the_size(script):
     config = OBJECTIVES[script].config_class()
     assert (config(size="1b").layers, config("1b").width, config(size="1b", layers=2).layers) == (24, 1536, 2)
-    assert config(size="1b") == config.sized(size="1b") == replace(config(size="1b"))
+    assert config(size="1b") == config(size="1b") == replace(config(size="1b"))
 
 
 def test_the_order_is_the_script_the_size_the_task_the_starting_model_and_what_was_typed(text, tmp_path, capsys):

@@ -13,30 +13,30 @@ from pathlib import Path
 import pytest
 import stored_texts
 import torch
-from methods import OBJECTIVES, same, train
+from methods import OBJECTIVES, refusal, same, train
 
 import nanofuture as nf
-from nanofuture.train.plan import plan
-from nanofuture.train.scripts import objective_in
-from nanofuture.train.settings import corpus_of
+from nanofuture.training.folder import RunFolder
+from nanofuture.training.plan import plan
+from nanofuture.training.scripts import objective_in
+from nanofuture.training.settings import corpus_of
 
 RELEASES = Path(__file__).parent / "released"
-LATEST = "9b526c8"
+LATEST = "0646ccd"
 EXPECTED = {
     (release, run): found
-    for release in ("60a3ebc", LATEST)
+    for release in ("60a3ebc", "9b526c8", LATEST)
     for run, found in torch.load(RELEASES / release / "expected.pt").items()
 }
 FLAGS, ON_TASKS = (json.loads((RELEASES / LATEST / f"{name}.json").read_text()) for name in ("flags", "on_tasks"))
-either_script = pytest.mark.parametrize("source", ["today's", "released"])
+NOT_ANEW = ("pretrained", "pretrained-frozen", "branched")  # these began with what is not kept here
 every_run = pytest.mark.parametrize(("release", "run"), EXPECTED)
 
 
-def objective(release, run, source):
-    """The class of a stored run, from today's script or from the run's own copy of the released one."""
-    if source == "today's":
-        return OBJECTIVES[Path(json.loads((RELEASES / release / run / "config.json").read_text())["script"]).stem]
-    return objective_in(RELEASES / release / run / "method.py")
+def objective(release, run):
+    """Today's class for a stored run."""
+    script = Path(json.loads((RELEASES / release / run / "config.json").read_text())["script"]).stem
+    return OBJECTIVES["ncp_ablations" if run in ("ncp", "attnres", "lora") else script]
 
 
 def check_log(folder, expected):
@@ -50,23 +50,36 @@ def copy(release, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASES / release, tmp_path / "release"))
 
 
-@either_script
 @every_run
-def test_a_stored_run_opens_and_resumes_to_the_same_losses(release, run, source, copy):
-    cls, expected = objective(release, run, source), EXPECTED[release, run]
+def test_a_stored_run_opens_and_resumes_to_the_same_losses(release, run, copy):
+    cls, expected = objective(release, run), EXPECTED[release, run]
     same(nf.load(cls, run).lm(torch.tensor([expected["prompt"]]))[0], expected["logits"], 1e-5)
-    nf.train(cls, resume=True, out=run)
+    nf.train(cls, resume=True, out=run, **{"data": "reverse.py"} if run == "task" else {})
     check_log(run, expected)
 
 
-@either_script
-@pytest.mark.parametrize(("release", "run"), [key for key in EXPECTED if key[0] == LATEST])
-def test_its_flags_train_anew_to_the_same_losses(release, run, source, copy):
-    flags = json.loads(Path(run, "config.json").read_text())["flags"]
+@pytest.mark.parametrize(("release", "run"), [(LATEST, run) for run in ("ncp", "attnres", "lora")])
+def test_ncp_py_says_which_file_opens_a_side_experiment(release, run, copy):
+    assert "examples/ncp_ablations.py" in refusal(OBJECTIVES["ncp"], "sample", run)
+
+
+def train_anew(cls, run):
+    flags = RunFolder(run).flags(cls) | {"out": "anew", "stop_at": None}
     if flags["data"] == "text":
         flags["data"] = "shards"  # the same tokens; only a stored run is promised its split of the text
-    nf.train(objective(release, run, source), **flags | {"out": "anew", "stop_at": None, "first_batch": 0})
-    check_log("anew", EXPECTED[release, run])
+    nf.train(cls, **flags | ({"data": "reverse.py"} if run == "task" else {}))
+    check_log("anew", EXPECTED[LATEST, run])
+
+
+@pytest.mark.parametrize(("release", "run"), [key for key in EXPECTED if key[0] == LATEST and key[1] not in NOT_ANEW])
+def test_its_flags_train_anew_to_the_same_losses(release, run, copy):
+    train_anew(objective(release, run), run)
+
+
+@pytest.mark.parametrize("run", ["ntp", "top", "mtp", "nextlat", "hilp", "revlm", "ncp", "jtp", "frozen"])
+@pytest.mark.parametrize("release", [LATEST])
+def test_a_copy_of_a_released_script_trains_unchanged(release, run, copy):
+    train_anew(objective_in(RELEASES / release / run / "method.py"), run)
 
 
 def test_a_switch_that_was_stored_as_a_string_stays_on_but_a_new_one_means_what_it_says(text, tmp_path):
@@ -112,24 +125,17 @@ def test_a_stored_run_keeps_its_tokens_whatever_has_changed_in_the_rules(tmp_pat
 
 @pytest.mark.parametrize("command", FLAGS)
 def test_every_flag_is_still_there(command, capsys):
-    script, *words = command.split()
+    script, *words = command.replace("ncp", "ncp_ablations").split()
     with pytest.raises(SystemExit):
         if script in OBJECTIVES:
             nf.main(OBJECTIVES[script], [*words, "--help"])
         else:
             importlib.import_module(script).main(["--help"])
-    assert set(FLAGS[command]) - {"--data-rules"} <= set(re.findall(r"--[a-z][a-z-]*", capsys.readouterr().out))
+    assert set(FLAGS[command]) <= set(re.findall(r"--[a-z][a-z-]*", capsys.readouterr().out))
 
 
-@either_script
 @pytest.mark.parametrize("case", ON_TASKS)
-def test_a_task_brings_the_same_defaults(case, source):
-    script, task, size = case.split()
-    cfg = plan(objective(LATEST, script.replace("fsp", "bow"), source), dict(data=task, size=size, device="cpu"))[0]
-    computed = {"mtp_weight": 1.0} if script == "mtp" and source == "today's" else {}  # None stood for that
-    if (script, task, source) == ("mtp", "star-2-2", "today's"):
-        computed["future_tokens"] = 3  # the fourth head had no target
-    if case == "mtp star-2-6 tiny" and source == "today's":
-        computed["head_lr"] = None  # the low one ended below chance
-    computed["data_rules"] = cfg.data_rules  # a new run takes the newest, and a task reads no text
-    assert (ON_TASKS[case] | computed).items() <= asdict(cfg).items()
+def test_a_task_brings_the_same_defaults(case):
+    script, task, size = case.replace("ncp", "ncp_ablations").split()
+    cfg = plan(OBJECTIVES[script], dict(data=task, size=size, device="cpu"))[0]
+    assert ON_TASKS[case].items() <= asdict(cfg).items()

@@ -17,13 +17,13 @@ from methods import OBJECTIVES, SHAPE, argv, needs_packages, train
 
 import nanofuture as nf
 import reproduce
-from nanofuture.lab.keys import folder_name
-from nanofuture.lab.results import summary, tabulate, verdicts
-from nanofuture.lab.schedule import Schedule
-from nanofuture.lab.trial import Trial
-from nanofuture.train.folder import RunFolder
-from nanofuture.train.scripts import objective_in
-from nanofuture.train.settings import corpus_of
+from nanofuture.extras.lab.keys import folder_name
+from nanofuture.extras.lab.results import summary, tabulate, verdicts
+from nanofuture.extras.lab.schedule import Schedule
+from nanofuture.extras.lab.trial import Trial
+from nanofuture.training.folder import RunFolder
+from nanofuture.training.scripts import objective_in
+from nanofuture.training.settings import corpus_of
 
 MINUTE = argv(**SHAPE, steps=4, lr=1e-2, batch_size=2, eval_tokens=64, log_every=1, device="cpu")
 

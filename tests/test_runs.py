@@ -22,8 +22,8 @@ import data
 import nanofuture as nf
 from fsp import FSP
 from hilp import HiLP
-from nanofuture.base.flags import spelled
-from nanofuture.train.folder import RunFolder
+from nanofuture.flags import spelled
+from nanofuture.training.folder import RunFolder
 from ncp import NCP
 from ntp import NTP
 

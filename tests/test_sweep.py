@@ -17,13 +17,13 @@ from methods import OBJECTIVES, ROOT, SHAPE, argv, needs_packages
 import nanofuture as nf
 import reproduce
 from nanofuture.data.examples import TaskCorpus
-from nanofuture.lab import intervals, keys, search
-from nanofuture.lab.results import against_baseline
-from nanofuture.lab.schedule import Schedule
-from nanofuture.lab.trial import Trial, run_all
-from nanofuture.train.folder import RunFolder
-from nanofuture.train.scripts import objective_in
-from nanofuture.train.settings import corpus_of
+from nanofuture.extras.lab import intervals, keys, search
+from nanofuture.extras.lab.results import against_baseline
+from nanofuture.extras.lab.schedule import Schedule
+from nanofuture.extras.lab.trial import Trial, run_all
+from nanofuture.training.folder import RunFolder
+from nanofuture.training.scripts import objective_in
+from nanofuture.training.settings import corpus_of
 
 QUICK = argv(**SHAPE, steps=12, batch_size=4, eval_tokens=128, device="cpu", jobs=1)
 
@@ -77,7 +77,7 @@ def test_equal_rows_get_a_verdict_one_time_in_twenty():
 @needs_packages("matplotlib")
 def test_a_copy_is_within_noise_and_a_broken_one_is_worse(sweep, tmp_path):
     shutil.copy(ROOT / "ntp.py", "my copy.py")
-    Path("idle.py").write_text((ROOT / "ntp.py").read_text().replace("optimizer.step(rate)", "optimizer.step(0.0)"))
+    Path("idle.py").write_text((ROOT / "ntp.py").read_text().replace("optimizer.step(lr_scale)", "optimizer.step(0.0)"))
     rows = "ntp", "my copy.py", "idle.py", "ntp --lr 1e30", "ntp --lr 30 --clip 0", "--seeds", 3
     base, copy, idle, infinite, huge = sweep(*rows)["rows"]
     assert "verdict" not in base and base["val_bpb"] == [RunFolder(run).lines()[-1]["val_bpb"] for run in base["runs"]]

@@ -1,1 +1,1 @@
-"""What everything else stands on: errors, flag parsing, atomic files and ranks."""
+"""What the rest of the trainer stands on: messages, the command line, atomic files and ranks."""

@@ -1,1 +1,1 @@
-"""The commands of a script: train, sample, eval, inspect and export."""
+"""A script's commands: train, sample and eval. The others are in extras/."""

@@ -6,13 +6,14 @@ import json
 import sys
 from typing import Any
 
-from nanofuture.base.errors import Parser, need, notice
+from nanofuture.base.arguments import Parser
+from nanofuture.base.console import need, notice
 from nanofuture.cli.heldout import to_score
-from nanofuture.cli.opening import open_run
+from nanofuture.cli.runs import open_run
 from nanofuture.data.examples import TaskCorpus
 from nanofuture.infer.answers import by_position
 from nanofuture.infer.decode import can_draft
-from nanofuture.infer.evaluate import (
+from nanofuture.infer.validation import (
     accepted_per_step,
     draft_on_real_text,
     evaluating,
@@ -20,7 +21,7 @@ from nanofuture.infer.evaluate import (
     validate,
 )
 from nanofuture.objective import Objective
-from nanofuture.train.loading import progress
+from nanofuture.training.loading import progress
 
 
 def eval_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
@@ -43,42 +44,42 @@ def eval_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
         value = getattr(args, name)
         model.cfg.require(value is None or value >= least, f"--{name.replace('_', '-')} must be at least {least}")
     model.cfg.micro_batch = args.micro_batch or model.cfg.micro_batch
-    figures = progress(args.run) | (_harness_figures if args.tasks else _validation_figures)(model, args)
-    print(json.dumps(figures) if args.json else "\n".join(_rows(figures)))
+    metrics = progress(args.run) | (_harness_metrics if args.tasks else _validation_metrics)(model, args)
+    print(json.dumps(metrics) if args.json else "\n".join(_rows(metrics)))
 
 
-def _validation_figures(model: Objective, args: argparse.Namespace) -> dict[str, Any]:
+def _validation_metrics(model: Objective, args: argparse.Namespace) -> dict[str, Any]:
     corpus = to_score(model.cfg, args.run, args.data, args.split, args.encoding)
     if isinstance(corpus, TaskCorpus) and corpus.longest > model.cfg.seq_len:  # an example is never cut
         notice(f"examples have up to {corpus.longest} tokens, and the model trained on {model.cfg.seq_len}")
         model.cfg.seq_len = corpus.longest
     scored = sum(int(batch.valid(1).sum()) for batch in corpus.validation(model.cfg, args.eval_tokens))
-    figures: dict[str, Any] = {"scored_tokens": scored} | validate(model, corpus, args.eval_tokens, args.head)
-    figures["max_attention_logit"] = max_attention_logit(model, corpus)
+    metrics: dict[str, Any] = {"scored_tokens": scored} | validate(model, corpus, args.eval_tokens, args.head)
+    metrics["max_attention_logit"] = max_attention_logit(model, corpus)
     if isinstance(corpus, TaskCorpus) and corpus.task.aligned:
         with evaluating(model):
-            figures |= by_position(model, model.language_model(args.head), corpus, args.eval_tokens)
+            metrics |= by_position(model, model.language_model(args.head), corpus, args.eval_tokens)
     if args.head == "ntp" and can_draft(model) and not isinstance(corpus, TaskCorpus):
-        figures["accepted_per_step"] = accepted_per_step(model, corpus, temperature=0, prompts=args.prompts)
-        figures["accepted_per_step_sampled"] = accepted_per_step(model, corpus, temperature=1, prompts=args.prompts)
-        figures |= draft_on_real_text(model, corpus, args.eval_tokens)
-    return figures
+        metrics["accepted_per_step"] = accepted_per_step(model, corpus, temperature=0, prompts=args.prompts)
+        metrics["accepted_per_step_sampled"] = accepted_per_step(model, corpus, temperature=1, prompts=args.prompts)
+        metrics |= draft_on_real_text(model, corpus, args.eval_tokens)
+    return metrics
 
 
-def _harness_figures(model: Objective, args: argparse.Namespace) -> dict[str, Any]:
+def _harness_metrics(model: Objective, args: argparse.Namespace) -> dict[str, Any]:
     need("eval", "lm_eval", "transformers")
     options = {
         name: getattr(args, name) for name in ("include_path", "limit", "num_fewshot", "confirm_run_unsafe_code")
     }
     with contextlib.redirect_stdout(sys.stderr):  # the harness prints as it goes
-        from nanofuture.infer.harness import run_tasks
+        from nanofuture.extras.harness import run_tasks
 
         return {"tasks": run_tasks(model, [name.strip() for name in args.tasks.split(",")], args.head, **options)}
 
 
-def _rows(figures: dict[str, Any], prefix: str = "") -> list[str]:
+def _rows(metrics: dict[str, Any], prefix: str = "") -> list[str]:
     rows = []
-    for name, value in figures.items():
+    for name, value in metrics.items():
         if isinstance(value, dict):
             rows += _rows(value, f"{name} ")
         else:

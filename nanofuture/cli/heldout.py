@@ -8,18 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nanofuture.base.errors import UserError, notice
+from nanofuture.base.console import listed, notice
 from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
 from nanofuture.data.examples import TaskCorpus
-from nanofuture.data.files import Roles, find_files, identity, listed
+from nanofuture.data.files import Roles, find_files, identity
 from nanofuture.data.opening import open_corpus, open_whole
 from nanofuture.data.pairs import PairCorpus
 from nanofuture.data.tokenizer import Tokenizer
-from nanofuture.train.folder import RunFolder
-from nanofuture.train.loading import describe
-from nanofuture.train.settings import WHERE_FROM, corpus_of
-from nanofuture.train.stored import how_to_read
+from nanofuture.flags import UserError
+from nanofuture.training.folder import RunFolder
+from nanofuture.training.loading import describe
+from nanofuture.training.settings import WHERE_FROM, corpus_of
+from nanofuture.training.stored import how_to_read
 
 
 def to_score(cfg: Config, run: str, data: str | None, split: str | None, encoding: str | None) -> Corpus:
@@ -79,7 +80,8 @@ def _as_trained_on(run: str, data: str, encoding: str | None) -> Corpus | None:
     """`data`, split as the run split it, if it is the run's data: in place, moved, or shards of another length."""
     for info in _lineage(run):
         flags = {name: info["flags"].get(name) for name in (*WHERE_FROM, "data_rules", "tokenizer")}
-        cfg = Config.sized(**flags | {"data": data, "encoding": encoding or flags["encoding"] or "utf-8"})
+        flags |= {"data": data, "encoding": encoding or flags["encoding"] or "utf-8"}
+        cfg = Config(**flags)
         with suppress(UserError), redirect_stderr(io.StringIO()):  # as yet, this is only a guess
             corpus = corpus_of(cfg)
             ours, theirs = str(corpus.fingerprint["digest"]), info["data"]["digest"]  # each: training, then validation

@@ -2,30 +2,36 @@
 
 import io
 import json
+import pkgutil
 import re
 import shlex
 import sys
 from pathlib import Path
 
-from nanofuture.base.errors import Parser, notice, one_line_errors
+from nanofuture.base.arguments import Parser, flag_parser
+from nanofuture.base.console import notice, one_line_errors
 from nanofuture.base.ranks import rank
-from nanofuture.cli.evaluate import eval_command
-from nanofuture.cli.inspection import inspect_command
-from nanofuture.cli.probe import probe_command
-from nanofuture.cli.sample import print_answers, print_sample, sample_command
+from nanofuture.cli.sample import print_answers, print_sample
 from nanofuture.config import Config
 from nanofuture.fast.allocator import tune_process
 from nanofuture.infer.decode import can_draft
-from nanofuture.infer.evaluate import evaluating
-from nanofuture.infer.export import export
+from nanofuture.infer.validation import evaluating
 from nanofuture.objective import Objective
-from nanofuture.train.device import process_group
-from nanofuture.train.folder import RunFolder
-from nanofuture.train.loading import load, progress
-from nanofuture.train.scripts import flag_parser, shipped
-from nanofuture.train.settings import corpus_of, is_smoke_test
-from nanofuture.train.training import train
+from nanofuture.training.device import process_group
+from nanofuture.training.folder import RunFolder
+from nanofuture.training.loading import progress
+from nanofuture.training.mistakes import is_frozen
+from nanofuture.training.scripts import shipped
+from nanofuture.training.settings import corpus_of, is_smoke_test
+from nanofuture.training.starting import train
 
+COMMANDS = {  # each is imported only when it is asked for
+    "sample": "nanofuture.cli.sample:sample_command",
+    "eval": "nanofuture.cli.evaluate:eval_command",
+    "inspect": "nanofuture.extras.inspection.reading:inspect_command",
+    "probe": "nanofuture.extras.probe:probe_command",
+    "export": "nanofuture.extras.export:export_command",
+}
 SUGGESTED_TOKENS = 10**9  # for a first real run
 
 
@@ -36,11 +42,9 @@ def main(cls: type[Objective], argv: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a Windows pipe could not carry most of what a model may write
     tune_process()
-    commands = {"sample": sample_command, "inspect": inspect_command, "eval": eval_command, "export": export_command}
-    commands["probe"] = probe_command
     with one_line_errors():
-        if argv and argv[0] in commands:
-            command = commands[argv[0]]
+        if argv and argv[0] in COMMANDS:
+            command = pkgutil.resolve_name(COMMANDS[argv[0]])
             parser = Parser(f"{Path(sys.argv[0]).name} {argv[0]}", description=command.__doc__)
             parser.add_argument("run", help="a run's folder, a checkpoint in it, or a pretrained model")
             anyway = "open it even if its model now computes something else"
@@ -82,7 +86,7 @@ def _train(cls: type[Objective], argv: list[str]) -> None:
         where = f"--stop-at {step}" if step == cfg.stop_at else f"step {step}"
         notice(f"stopped at {where}; continue with: {command('--resume', '--out', cfg.out)}")
         return
-    if not any(p.requires_grad for p in model.lm.parameters()):
+    if is_frozen(model):
         own = [
             f"{name} {line[name]:.4f}" for name in line if name[:4] == "val_" and name not in ("val_loss", "val_bpb")
         ]
@@ -96,7 +100,7 @@ def _train(cls: type[Objective], argv: list[str]) -> None:
     if is_smoke_test(cfg.size, cfg.data):
         data = ["--out", "data/fineweb", "--tokenizer", "cl100k_base" if cfg.vocab_size > 2**16 else "gpt2"]
         prepare = command("fineweb-edu", *data, "--max-tokens", SUGGESTED_TOKENS, script="data")
-        real = cls.config_class().sized(size=cfg.size)
+        real = cls.config_class()(size=cfg.size)
         steps = SUGGESTED_TOKENS // (real.batch_size * real.seq_len)
         notice(
             f"This was a smoke test on the built-in corpus. For one pass over real text (under 10 GB of disk):\n"
@@ -116,11 +120,3 @@ def _opening(cfg: Config) -> str:
         return "def "
     corpus = corpus_of(cfg)
     return "" if corpus.tokenizer.eot in corpus.train.read(0, 2**20) else "\n"
-
-
-def export_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
-    """Write the inference model and its tokenizer for Hugging Face transformers."""
-    parser.add_argument("folder", type=Path, help="a new or empty folder")
-    args = parser.parse_args(argv)
-    export(load(cls, args.run, args.allow_changed_code), args.folder)
-    notice(f"wrote {args.folder}; load it with AutoModelForCausalLM and AutoTokenizer")

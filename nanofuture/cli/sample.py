@@ -13,20 +13,21 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nanofuture.base.errors import Parser, notice, printable, whole_number
-from nanofuture.base.flags import spelled
-from nanofuture.cli.opening import open_run
+from nanofuture.base.arguments import Parser, whole_number
+from nanofuture.base.console import notice, printable
+from nanofuture.cli.runs import open_run
 from nanofuture.data.examples import TaskCorpus
-from nanofuture.data.finding import is_task
 from nanofuture.data.sources import read_prompts
+from nanofuture.data.task_files import is_task
 from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.flags import spelled
 from nanofuture.infer.answers import answers, predictions, scores
 from nanofuture.infer.batched import MOST_SEQUENCES
 from nanofuture.infer.decode import Sampler, can_draft, context_length, prompt_ids
-from nanofuture.infer.evaluate import evaluating
 from nanofuture.infer.prompts import continue_text, continue_texts
+from nanofuture.infer.validation import evaluating
 from nanofuture.objective import Objective
-from nanofuture.train.settings import corpus_of
+from nanofuture.training.settings import corpus_of
 
 COLOURS = {"drafted": "\033[32m", "corrected": "\033[31m", "plain": ""}
 DIVIDER = "-" * 15  # after each of several samples, as in nanoGPT

@@ -4,16 +4,17 @@ import bisect
 import functools
 import hashlib
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
-from nanofuture.base.errors import UserError
 from nanofuture.batch import Batch
 from nanofuture.config import Config
 from nanofuture.data.shards import Shard
 from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.flags import UserError
 
 
 def hashed(*numbers: int) -> int:
@@ -83,6 +84,15 @@ class Corpus:
     def sequences(self, T: int) -> int:
         """In one epoch."""
         return max((len(self.train) - T) // T, 1)
+
+    def epoch(self, cfg: Config) -> int:
+        """In steps."""
+        return math.ceil(self.sequences(cfg.seq_len) / cfg.batch_size)
+
+    def first_inputs(self, cfg: Config, tokens: int) -> list[torch.Tensor]:
+        """The sequences, each (T,), of a run's first steps, as many as hold this many tokens."""
+        steps = range(min(cfg.steps, math.ceil(tokens / cfg.batch_size / cfg.seq_len)))
+        return [x for step in steps for x in self.batch(cfg, (cfg.first_batch + step) % self.epoch(cfg)).inputs]
 
     def batch(self, cfg: Config, step: int, rank: int = 0, ranks: int = 1) -> Batch:
         """This rank's rows of step 0, 1, ... Each epoch cuts the split at a new offset and visits every row once."""

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,12 +11,13 @@ import numpy as np
 import torch
 from numpy.random import RandomState
 
-from nanofuture.base.errors import UserError, notice
+from nanofuture.base.console import notice
 from nanofuture.batch import Batch
 from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
 from nanofuture.data.task import Example, Task
 from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.flags import UserError
 
 TEST_EXAMPLES = 4096  # in each test split
 ATTEMPTS = 30  # examples drawn for each that is wanted, before giving up
@@ -49,10 +51,10 @@ class TaskCorpus(Corpus):
         self.task.prompt = max(len(tokens) - len(answer) - 1 for tokens, _, answer in rows)
         self.task.answer = max(len(answer) for _, _, answer in rows)
 
-    def defaults(self, size: str) -> dict[str, Any]:
+    def defaults(self, size: str | None) -> dict[str, Any]:
         """For the flags that all objectives share. A script's own are in its `Config.task_defaults`."""
         flags = dict(seq_len=max(self.longest, 8))  # 8 leaves room to pool or look ahead
-        if size != "pretrained":
+        if size:  # a pretrained model has none, and is too large for this
             flags["micro_batch"] = 1024
         if self.task.splits:
             flags["max_context"] = max(self.contexts.values())
@@ -121,6 +123,9 @@ class TaskCorpus(Corpus):
         if not 0 < len(answer) <= len(prompt):
             raise UserError(f"{self.name} is aligned, so an answer needs 1 token at least, and no more than its prompt")
         return prompt + end, prompt[: len(prompt) - len(answer) + 1] + answer, answer
+
+    def epoch(self, cfg: Config) -> int:
+        return sys.maxsize  # no batch ever comes again
 
     def training(self, cfg: Config, step: int) -> list[Example]:
         return self._drawn(RandomState([*divmod(cfg.seed, 2**32), step]), cfg.batch_size, "train", cfg.seq_len)

@@ -3,12 +3,13 @@
 import errno
 import json
 import os
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nanofuture.base.errors import UserError, notice
-from nanofuture.data.names import Names, Splits, by_name, plainly_held_out
+from nanofuture.base.console import listed, notice
+from nanofuture.data.split_names import Names, Splits, by_name, plainly_held_out
+from nanofuture.flags import UserError
 
 HIDDEN = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
 
@@ -120,8 +121,3 @@ def report(roles: Roles) -> None:
     if roles.val or roles.unused:
         labels = zip(("training", "validation", "left out"), roles)
         notice("; ".join(f"{label}: {listed(files)}" for label, files in labels if files))
-
-
-def listed(paths: Iterable[Path | str]) -> str:
-    names = [str(path) for path in paths]
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

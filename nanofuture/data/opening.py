@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nanofuture.base.errors import UserError
 from nanofuture.config import Config
 from nanofuture.data import stdlib
 from nanofuture.data.corpus import Corpus, Stream
 from nanofuture.data.examples import TaskCorpus
 from nanofuture.data.files import Roles, assign, find_files, report
-from nanofuture.data.finding import find_task, names_a_task
 from nanofuture.data.pairs import PairCorpus
 from nanofuture.data.shards import open_shards
 from nanofuture.data.sources import Document, check_encoding, check_fields, read_documents
 from nanofuture.data.splits import MAX_VAL, HeldOut, Piece, as_given, split_documents, whole
 from nanofuture.data.task import Task
+from nanofuture.data.task_files import find_task, names_a_task
 from nanofuture.data.tokenizer import PIECE, Tokenizer, pieces
+from nanofuture.flags import UserError
 
 MAX_TEXT = 2**29  # bytes of text that --data reads whole
 

@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from nanofuture.base.errors import UserError, notice
+from nanofuture.base.console import notice
 from nanofuture.config import Config
 from nanofuture.data.corpus import hashed, shuffled
 from nanofuture.data.examples import TaskCorpus, is_for_testing
@@ -11,6 +11,7 @@ from nanofuture.data.files import Roles
 from nanofuture.data.sources import read_records
 from nanofuture.data.task import Example, Task
 from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.flags import UserError
 
 
 class PairCorpus(TaskCorpus):

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanofuture.base.errors import UserError
-from nanofuture.base.files import write_atomically
+from nanofuture.base.disk import write_atomically
 from nanofuture.data.shards import UNFINISHED, ShardWriter
 from nanofuture.data.splits import Piece
+from nanofuture.flags import UserError
 
 
 class Place(NamedTuple):

@@ -7,8 +7,8 @@ import string
 import numpy as np
 from numpy.random import RandomState
 
-from nanofuture.base.errors import UserError
 from nanofuture.data.task import Example, Task
+from nanofuture.flags import UserError
 
 LABELS = np.frombuffer((string.ascii_letters + string.digits + "!#$%&()*+,-.:;<>?@[]^_{|}~").encode(), np.uint8)
 

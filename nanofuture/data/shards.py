@@ -9,9 +9,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from nanofuture.base.errors import UserError
-from nanofuture.base.files import write_atomically
-from nanofuture.data.hub import kept_in
+from nanofuture.base.disk import write_atomically
+from nanofuture.data.tokenizer import kept_in
+from nanofuture.flags import UserError
 
 FORMAT = 1
 UNFINISHED = "UNFINISHED"  # data.py's record of its progress: the first file that it writes, the last it removes

@@ -1,7 +1,6 @@
 """Documents from users' files: plain text, JSON, tables and Parquet. All but a JSON array are streamed."""
 
 import bz2
-import codecs
 import gzip
 import io
 import itertools
@@ -14,10 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from nanofuture.base.errors import UserError, need, notice
-from nanofuture.data.files import listed
+from nanofuture.base.console import listed, need, notice
 from nanofuture.data.tables import Check, Header, check_row, find_header, read_table
 from nanofuture.data.tokenizer import END_OF_TEXT, PIECE, pieces
+from nanofuture.flags import UserError
 
 MAX_RECORD = 2**27  # characters in what is read whole: a JSON line or array, or a cell of a table
 JSON = (".jsonl", ".ndjson", ".jl", ".json")
@@ -119,10 +118,10 @@ def _read(path: Path, encoding: str, take: Callable[[IO[str]], str]) -> Iterator
         try:
             while block := take(file):
                 if "\0" in block:  # UTF-16 and many binary files are valid UTF-8 too
-                    raise _not_text(path, str(path), encoding, has_nul=True)
+                    raise _not_text(path, encoding)
                 yield block
         except UnicodeError as error:
-            raise _not_text(path, str(path), encoding) from error
+            raise _not_text(path, encoding) from error
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             if path.suffix.lower() not in COMPRESSED:
                 raise
@@ -135,26 +134,10 @@ def _read(path: Path, encoding: str, take: Callable[[IO[str]], str]) -> Iterator
             raise UserError(f"{path} is not a whole {name} file ({error}); fetch it again") from error
 
 
-def _not_text(path: Path, where: str, encoding: str, has_nul: bool = False) -> UserError:
-    """Only the advice is guessed from the file's first bytes; the reading never is."""
-    with _opened(path) as file:
-        start = file.read(4096)
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        like = "utf-32"
-    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        like = "utf-16"
-    elif b"\0\0\0" in start or kind(path) in (".npy", ".bin"):
-        return UserError(f"{path} is a binary file, not text; move it out of the data")
-    elif has_nul and start.count(0) < len(start) / 8 and "\ufffd" not in start.decode(errors="replace")[:-1]:
-        return UserError(f"{path} has NUL bytes in its text; remove them, or leave it out")
-    elif b"\0" in start:
-        like = "utf-16-le" if start[1::2].count(0) >= start[::2].count(0) else "utf-16-be"
-    else:
-        like = "cp1252" if codecs.lookup(encoding).name.startswith("utf-8") else "utf-8"
-    if codecs.lookup(like) == codecs.lookup(encoding):
-        return UserError(f"{where} is not {encoding.upper()} text throughout; mend it, or leave it out")
+def _not_text(where: str | Path, encoding: str) -> UserError:
     return UserError(
-        f"{where} is not {encoding.upper()} text; name its encoding, as in --encoding {like}, or leave it out"
+        f"{where} is not {encoding.upper()} text, or has NUL bytes; "
+        "name its encoding, as in --encoding cp1252 or utf-16, or leave it out"
     )
 
 
@@ -162,7 +145,7 @@ def _checked(text: str, path: Path, encoding: str, line: int | None = None) -> s
     try:
         text.encode()  # fails on the bytes that `_read` kept
     except UnicodeError as error:
-        raise _not_text(path, f"{path}, line {line}" if line else str(path), encoding) from error
+        raise _not_text(f"{path}, line {line}" if line else path, encoding) from error
     return text
 
 

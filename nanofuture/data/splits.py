@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from nanofuture.base.errors import UserError, notice
+from nanofuture.base.console import notice
 from nanofuture.data.sources import Document
+from nanofuture.flags import UserError
 
 VAL_EVERY = 50  # documents
 TRIAL = 2**20  # characters over which that rule must have given a fair share, unless the text ends sooner

@@ -4,16 +4,18 @@ import codecs
 import functools
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tiktoken
 
-from nanofuture.base.errors import UserError
-from nanofuture.data import hub
+from nanofuture.flags import UserError
 
+KEPT = "tokenizer"  # the folder in which a run or shards keep their copy of a model's tokenizer
 END_OF_TEXT = "<|endoftext|>"
 # An export pads with this token, in place of a byte that no UTF-8 text holds.
 PADDING = PAD, PAD_BYTE = b"<|pad|>", b"\xff"
@@ -42,7 +44,7 @@ class Tokenizer:
     def __init__(self, name: str) -> None:
         self.name = name
         self.encoding: tiktoken.Encoding | None = None
-        self.model: hub.ModelTokenizer | None = None
+        self.model: Any = None  # a pretrained model's tokenizer
         self.eot, self.size = 256, 257
         self.start: list[int] = []  # what some models expect before a document
         self.words: dict[str, int] = {}
@@ -51,7 +53,9 @@ class Tokenizer:
             self.eot, self.size = len(self.words), len(self.words) + 1
             self._lengths = sorted(set(map(len, self.words)), reverse=True)
         elif _is_a_models(name):
-            self.model = hub.tokenizer_of(name)
+            from nanofuture.extras.hub import tokenizer_of
+
+            self.model = tokenizer_of(name)
             self.eot, self.size, self.start = self.model.eot, self.model.size, self.model.start
         elif name != "bytes":
             self.encoding = _encoding(name)
@@ -59,9 +63,8 @@ class Tokenizer:
         self.identity = self.model.identity if self.model else name  # the same wherever its files are
         if self.words:
             self.identity = f"{len(self.words)} tokens of a task, {hashlib.sha256(name.encode()).hexdigest()[:16]}"
-        self.padded_size = (
-            self.size if name == "bytes" or self.words else -(-self.size // 128) * 128
-        )  # for GPU matrix products
+        # A GPU's matrix products are quickest at a multiple of 128.
+        self.padded_size = self.size if name == "bytes" or self.words else -(-self.size // 128) * 128
         self.dtype = np.dtype(np.uint16 if self.size <= 2**16 else np.uint32)
         self.separator = np.array([self.eot, *self.start], self.dtype)  # follows each document
 
@@ -121,7 +124,7 @@ class Tokenizer:
     def keep_in(self, folder: Path) -> None:
         """A model's tokenizer is copied, so that the folder opens with no network, and after the model has gone."""
         if self.model:
-            self.model.save(folder / hub.KEPT)
+            self.model.save(folder / KEPT)
 
     def unusable(self, vocab_size: int) -> list[int]:
         """The ids that a model has logits for but must never emit."""
@@ -142,10 +145,21 @@ class Tokenizer:
         return "".join(self.stream(ids))
 
 
+def kept_in(folder: Path) -> str | None:
+    return str(folder / KEPT) if (folder / KEPT / "tokenizer.json").is_file() else None
+
+
+def is_hub_name(name: str) -> bool:
+    """OWNER/MODEL, unless it could be a mistyped path: that must not be sent to the Hub."""
+    owner = name.partition("/")[0]
+    is_a_path = owner == "runs" or name.endswith(".pt") or os.path.exists(owner)
+    return bool(re.fullmatch(r"\w[\w-]*/\w[\w.-]*", name)) and not is_a_path
+
+
 def _is_a_models(name: str) -> bool:
     if name == "bytes" or name.startswith("[") or name in tiktoken.list_encoding_names():
         return False
-    return Path(name).is_dir() or hub.is_hub_name(name)
+    return Path(name).is_dir() or is_hub_name(name)
 
 
 def _encoding(name: str) -> tiktoken.Encoding:

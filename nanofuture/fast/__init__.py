@@ -1,1 +1,1 @@
-"""How the core's definitions are run quickly. An edit to the core needs no matching edit here."""
+"""Quicker ways to run PyTorch's own modules, applied from outside. An edit to the core needs no matching edit here."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nanofuture.fast.chunked import Chunker
+from nanofuture.losses import Unembedding
 
 
 def autocast(model: Any) -> AbstractContextManager[Any]:
@@ -75,12 +75,12 @@ def compile_parts(model: nn.Module, **options: Any) -> None:
         part.compile(**options)
 
 
-def parts(module: nn.Module) -> Iterator[nn.Module | Chunker]:
+def parts(module: nn.Module) -> Iterator[nn.Module]:
     """What is compiled as one piece: each block, each auxiliary module, and each head's losses."""
     for child in module.children():
         holds_others = type(child).forward is nn.Module.forward  # such as a ModuleList
-        if isinstance(chunker := getattr(child, "chunker", None), Chunker):
-            yield chunker
+        if isinstance(child, Unembedding):
+            yield child.weighted_sum
         elif holds_others or hasattr(child, "lm") or hasattr(child, "states"):  # an objective, or a language model
             yield from parts(child)
         elif any(child.children()):

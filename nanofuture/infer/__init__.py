@@ -1,1 +1,1 @@
-"""What is done with a trained model: decoding, evaluation and export."""
+"""What is done with a trained model: decoding and validation."""

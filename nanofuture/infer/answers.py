@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from nanofuture.base.errors import UserError
 from nanofuture.base.ranks import rank, ranks, summed
 from nanofuture.batch import Batch
 from nanofuture.data.examples import TaskCorpus
 from nanofuture.data.task import Example
+from nanofuture.flags import UserError
 from nanofuture.infer.decode import can_draft
 from nanofuture.model import Cache, LanguageModel
 from nanofuture.objective import Objective
@@ -18,7 +18,7 @@ from nanofuture.objective import Objective
 
 def accuracies(model: Objective, lm: LanguageModel, corpus: TaskCorpus, tokens: int) -> dict[str, float]:
     """`accuracy`, and `accuracy_NAME` for each further split. On an aligned task, the dynamics model's too."""
-    figures = {}
+    metrics = {}
     for split in corpus.tests:
         totals = torch.zeros(2, 2, dtype=torch.float64)  # the sum of scores, and their number
         for batch, examples in corpus.testing(model.cfg, split, tokens, rank(), ranks()):
@@ -27,8 +27,8 @@ def accuracies(model: Objective, lm: LanguageModel, corpus: TaskCorpus, tokens: 
                 total += torch.tensor([sum(found), len(found)])
         for name, (total, count) in zip(("accuracy", "dynamics_accuracy"), summed(totals).tolist()):
             if count:
-                figures[name if split == "test" else f"{name}_{split}"] = total / count
-    return figures
+                metrics[name if split == "test" else f"{name}_{split}"] = total / count
+    return metrics
 
 
 def by_position(model: Objective, lm: LanguageModel, corpus: TaskCorpus, tokens: int) -> dict[str, list[float]]:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from nanofuture.base.errors import UserError
-from nanofuture.fast.packed import Packed
+from nanofuture.fast.onednn import Packed
+from nanofuture.flags import UserError
 from nanofuture.infer.decode import Sampler, as_ids, context_length, decoding, to_host
 from nanofuture.model import Cache
 from nanofuture.objective import Objective

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanofuture.base.errors import UserError
 from nanofuture.config import Config
 from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.fast.compiling import uncompiled, without_cudnn_attention
-from nanofuture.fast.packed import Packed
+from nanofuture.fast.onednn import Packed
+from nanofuture.flags import UserError
 from nanofuture.infer.pacing import LONGEST, Pacer, draft_costs
 from nanofuture.infer.shortlist import narrowed, shortlist_of
 from nanofuture.model import Cache, States
@@ -207,9 +207,6 @@ def generate(
     context, device = as_ids(model, prompt)[-T:], lm.head.weight.device
     cache, kind, pacer = Cache(min(T, len(context) + tokens)), device.type, None
     drafter = Drafter(model, sampler, LONGEST if draft == "auto" else draft, confidence, cache.capacity)
-    if draft == "auto":
-        with decoding(model, kind):
-            pacer = Pacer(draft_costs(model, drafter.head))
     passes: list[tuple[int, States]] = []  # their states wait here, so that a pass with no draft does no more work
     store, packed = Cache(cache.capacity), Packed.shared()
     most = 0  # tokens to draft for the next pass
@@ -219,6 +216,8 @@ def generate(
             unseen, before = context[cache.length :] + [token for token, _ in proposals], len(context)
             states = lm.states(_to_device(unseen, device), cache)
             logits = to_host(lm.head(states[lm.reads][0, -len(proposals) - 1 :]), model)
+            if draft == "auto" and not pacer:
+                pacer = Pacer(draft_costs(model, states, drafter.head))
         for token in sampler.verify(logits, proposals):
             if token.id == stop:
                 return

@@ -5,53 +5,46 @@ keeps its distribution. Costs are in plain passes of the model.
 """
 
 import itertools
-from typing import Any
+from collections.abc import Iterable
+from contextlib import ExitStack
 
 import torch
-import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
 from nanofuture.losses import Unembedding
-from nanofuture.model import Cache
+from nanofuture.model import Cache, States
 from nanofuture.objective import Objective
 
 LONGEST = 16
-# Work is counted in calls to torch, which is most of what one token costs a small model. As much as a call is:
-WEIGHTS_A_CALL = 2**14  # reading this many weights of a matrix,
-LOGITS_A_CALL = 2**9  # or sampling from this many logits.
+# Work is counted in calls of modules, which is most of what one token costs a small model. As much as a call is:
+WEIGHTS_A_CALL = 2**16  # reading this many weights of a matrix,
+LOGITS_A_CALL = 2**11  # or sampling from this many logits.
 # What verifying a draft adds to a pass's calls, and what each of its tokens adds to all of its work.
 # These err high, since too low a cost would lose time.
 CHECKING, CHECKING_EACH = 0.55, 0.03
 ALLOWANCE = 0.01  # what each pass may spend on trying a useless drafter again
 
 
-class _Work(TorchFunctionMode):
-    calls = done = 0.0
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.linear and len(args) > 1:  # only its shape matters here, and a large one takes long
-            result = args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
-        else:
-            result = function(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and result.dim():  # scalars are constants, which a first call may cache
-            self.calls += 1
-            self.done += 1 + (args[1].numel() / WEIGHTS_A_CALL if function is F.linear else 0)
-        return result
+def _work(modules: Iterable[nn.Module]) -> float:
+    """Of calling each of them once."""
+    return sum(1 + (m.weight.numel() / WEIGHTS_A_CALL if isinstance(m, nn.Linear) else 0) for m in modules)
 
 
-def draft_costs(model: Objective, draft_head: Unembedding | None = None) -> list[float]:
+def draft_costs(model: Objective, states: States, draft_head: Unembedding) -> list[float]:
     """What drafting 1, 2, ... tokens adds to a pass. Each token after the second is taken to cost as that one does."""
-    lm, token = model.lm, torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    sampling = 6 + model.cfg.vocab_size / LOGITS_A_CALL
-    work: list[float] = []
-    with torch.inference_mode(False), torch.no_grad(), _Work() as counter:  # so that every product is an F.linear
-        states = lm.states(token, Cache(1))
-        checking = CHECKING * counter.calls
-        for h in itertools.chain([states["h"]], itertools.islice(model.draft(states, lambda _: token, Cache(1)), 2)):
-            (draft_head if work and draft_head else lm.head)(h)
-            work.append(counter.done + sampling)
-            counter.done = 0
-    plain, *guesses = work
+    token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+    sampling = 2 + model.cfg.vocab_size / LOGITS_A_CALL
+    called: list[nn.Module] = []
+    guesses = []
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(lambda module, *_: called.append(module)))
+        last = {name: x[:, -1:] for name, x in states.items()}
+        for _ in itertools.islice(model.draft(last, lambda _: token, Cache(1)), 2):
+            guesses.append(_work([*called, draft_head]) + sampling)
+            called.clear()
+    modules = list(model.lm.modules())
+    plain, checking = _work(modules) + sampling, CHECKING * len(modules)
     lengths = range(1, LONGEST + 1) if guesses else ()
     return [k * CHECKING_EACH + (checking + guesses[0] + (k - 1) * guesses[-1]) / plain for k in lengths]
 

@@ -21,7 +21,7 @@ from test_pretrained import saved
 
 import data
 import nanofuture as nf
-from nanofuture.train.plan import plan
+from nanofuture.training.plan import plan
 
 SCRIPTS = {"ntp": "NTP", "mtp": "MTP", "nextlat": "NextLat", "hilp": "HiLP", "fsp": "FSP", "ncp": "NCP"}
 EXAMPLES = {"top": "TOP", "block_drafter": "BlockDrafter", "jtp": "JTP"}

@@ -1,0 +1,456 @@
+"""The papers' claims, and the experiments that test them at laptop size. `python reproduce.py NAME` runs one."""
+
+import functools
+import math
+import runpy
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import nanofuture as nf
+from nanofuture.extras.lab.experiment import Claim, Column, Curves, Experiment
+from nanofuture.extras.lab.trial import Trial
+from nanofuture.training.scripts import objective_in
+
+SIX = {"NTP": "ntp", "MTP": "mtp", "NextLat": "nextlat", "HiLP": "hilp", "FSP-BoW": "fsp", "NCP": "ncp"}
+ON_STAR = {"NTP": "ntp", "MTP": "mtp", "MTP, linear": "mtp --variant linear --head-lr 3e-3"} | SIX
+CODE, PROSE = "--data {code}", "--data {prose}"
+NARROW = "--width 64 --ffn 192 --steps 500 --eval-every 0"
+SLIM = "--width 32 --ffn 96 --heads 2 --seq-len 64 --steps 400 --eval-every 0"
+RATES = ["lr=1.3e-2,2.5e-2,5e-2"]  # every row on text is tuned over these
+STAR_PAPERS = "--layers 12 --width 384 --ffn 1024 --heads 6 --kv-heads 6 --batch-size 512 --steps 20000"
+TOPICS = runpy.run_path(str(Path(__file__).parent / "topics.py"))
+ONE_AT_A_TIME = threading.Lock()  # runs are scored as they finish, each in its own thread
+
+
+def score(key: str, form: str, data: str | None = None) -> Column:
+    return form, lambda run, _: run.scores(data).get(key, math.nan)
+
+
+def probed(k: int) -> Column:
+    return ".3f", lambda run, _: run.probed().get("loss", [math.nan] * k)[k - 1]
+
+
+@functools.cache
+def measured(script: Path, folder: Path) -> dict[str, float]:
+    with ONE_AT_A_TIME:
+        return TOPICS["measure"](nf.load(objective_in(script), folder))
+
+
+def about_topic(run: Trial, key: str) -> float:
+    return math.nan if run.diverged() else measured(run.script, run.run.folder).get(key, math.nan)
+
+
+def on_topics(key: str, form: str) -> Column:
+    return form, lambda run, _: about_topic(run, key)
+
+
+def excess(run: Trial) -> list[tuple[int, float]]:
+    """MTP has none: its heads read no tokens, so they cannot be compared with a rollout that reads the true ones."""
+    return [] if run.script.stem == "mtp" else [*enumerate(run.scores()["excess_ce"], 1)]
+
+
+def by_position(key: str) -> Callable[[Trial], list[tuple[int, float]]]:
+    return lambda run: [*enumerate(run.scores("a5-12")[f"{key}_by_position"], 1)]
+
+
+def coherent_at(run: Trial) -> float:
+    """The step at which each of K components is right 3 times in 4, so that all K compare."""
+    K = int(run.run.describe()["flags"]["data"].partition("-")[2])
+    return run.reaches("accuracy", 0.75**K)
+
+
+def concept_rows(compute_matched: int, parameter_matched: int) -> dict[str, str]:
+    ncp, ablated = "ncp --revive-weight 0", "ncp_ablations --revive-weight 0"  # with the report's exact loss
+    return {
+        "NTP": "ntp",
+        "NTP, compute-matched": f"ntp --layers {compute_matched}",
+        "NTP, parameter-matched": f"ntp --layers {parameter_matched}",
+        "NTP, per-layer QK norm": "ntp --qk-norm layer",
+        "+ concept module": f"{ncp} --alpha 0 --residuals none",
+        "+ concept module, --graft": f"{ncp} --alpha 0 --residuals none --graft",
+        "+ residuals": f"{ncp} --alpha 0",
+        "+ NCP loss = NCP": ncp,
+        "NCP, Block AttnRes": f"{ablated} --residuals attnres",
+        "NCP, half the tokens": f"{ncp} --steps {{half}}",
+        "MTP": "mtp --future-tokens 3",
+        "NCP + MTP": f"{ablated} --future-tokens 3",
+        "NCP + MTP + gate": f"{ablated} --future-tokens 3 --concept-gate",
+    }
+
+
+BITS: dict[str, Column] = {
+    "bits per byte": (".3f", lambda run, _: run.last("val_bpb")),
+    "% over the baseline": ("+.1f", lambda run, base: 100 * (run.last("val_bpb") / base.last("val_bpb") - 1)),
+}
+STEP_MS: dict[str, Column] = {"ms/step": (".0f", lambda run, _: run.step_ms())}
+SOLVED: dict[str, Column] = {
+    "accuracy": (".1%", lambda run, _: run.last("accuracy")),
+    "steps to 95%": (".0f", lambda run, _: run.reaches("accuracy", 0.95)),
+}
+ACCURACY = Curves("step", "accuracy", {"": lambda run: run.curve("accuracy")}, by_method=True)
+TRACKING: dict[str, Column] = {  # whole sequences right
+    "transformer, 4 elements": (".1%", lambda run, _: run.last("accuracy")),
+    "transformer, 8 elements": (".1%", lambda run, _: run.last("accuracy_long")),
+    "dynamics, 8 elements": (".1%", lambda run, _: run.last("dynamics_accuracy_long")),
+    "dynamics, 24 elements": score("dynamics_accuracy_long", ".1%", "a5-12"),
+}
+BY_POSITION = Curves(
+    "position (training has 4)",
+    "accuracy",
+    {"transformer": by_position("accuracy"), "dynamics alone": by_position("dynamics_accuracy")},
+    by_method=True,
+)
+BPB, ACCEPTED = "bits per byte", "acceptance length, sampled"
+
+
+def solves(row: str, published: str) -> Claim:
+    return Claim(f"{row} beats NTP on path-star", published, "accuracy", row, ">", "NTP")
+
+
+def on_both(text: str, published: str, column: str, row: str, direction: Literal["<", ">"], than: str) -> list[Claim]:
+    return [
+        Claim(f"{text}, on {corpus}", published, column, (corpus, row), direction, (corpus, than))
+        for corpus in ("code", "prose")
+    ]
+
+
+def sooner(row: str, K: int, published: str) -> Claim:
+    text, setting = f"{row} finds siblings sooner than NTP, with {K} components", f"{K} components"
+    return Claim(text, published, "steps to 75% a component", (setting, row), "<", (setting, "NTP"))
+
+
+NCP = "+ NCP loss = NCP"
+OURS, TOPIC, ROLLOUT = "our question", "topic probe", "8-step rollout loss"
+
+# fmt: off
+CLAIMS = {
+    "star": [
+        Claim("NTP does not solve path-star", "at chance on G(5,5)", "accuracy", "NTP", "<", 0.95),
+        solves("FSP-BoW", "100% on G(2,6) and G(2,8)"),
+        solves("NextLat", "about 100% on G(5,5)"),
+    ],
+    "star-labels": [
+        Claim(f"NTP fails at G(3,3), with {labels}", "34%, with 30 labels", "accuracy", (labels, "NTP"), "<", 0.95)
+        for labels in ("8 labels", "30 labels")
+    ],
+    "star-edges": [
+        Claim("NTP does not solve G(2,6), with a token for each edge", OURS, "accuracy", "NTP", "<", 0.95),
+        Claim("NextLat beats NTP there", OURS, "accuracy", "NextLat", ">", "NTP"),
+    ],
+    "star-heads": [
+        Claim("One extra MTP head fades as the path grows", "it degrades",
+              "accuracy", ("G(2,6)", "MTP-2"), "<", ("G(2,4)", "MTP-2")),
+        Claim("FSP's bag beats it on the longer path", "100% on G(2,6) and G(2,8)",
+              "accuracy", ("G(2,6)", "FSP-BoW"), ">", ("G(2,6)", "MTP-2")),
+    ],
+    "a5": [
+        Claim("NextLat's dynamics track a state at over 95%, at twice the training length",
+              "over 95% at three times", "dynamics, 8 elements", "NextLat", ">", 0.95),
+    ],
+    "a5-hilp": [
+        Claim("HiLP's upper level makes the dynamics last longer", OURS,
+              "dynamics, 24 elements", "HiLP", ">", "NextLat, concat"),
+    ],
+    "countdown": [
+        Claim("NextLat beats NTP on Countdown", "54.8% vs. 33.1%", "accuracy", "NextLat", ">", "NTP"),
+    ],
+    "siblings": [
+        sooner("FSP-BoW", 2, "sooner with few components"),
+        Claim("BoW's gain fades as components are added", "gone beyond about 6",
+              "speed-up", ("8 components", "FSP-BoW"), "<", ("2 components", "FSP-BoW")),
+        sooner("FSP-RevLM", 2, "sooner throughout"),
+        sooner("FSP-RevLM", 8, "sooner throughout"),
+    ],
+    "text": [
+        *on_both("NCP has a lower loss than NTP", "0.091 nats lower", BPB, "NCP", "<", "NTP"),
+        *on_both("NextLat costs less loss than one MTP head", "perplexity 10.83 vs. 10.90",
+                 BPB, "NextLat", "<", "MTP-2"),
+    ],
+    "little-text": [
+        Claim(f"{row} has a lower loss than NTP, on little text", OURS, BPB, row, "<", "NTP")
+        for row in list(SIX)[1:]
+    ],
+    "rollout": [
+        *on_both("HiLP's long rollouts err less than NextLat's", "lower curves, in figure 3",
+                 "8-step rollout loss", "HiLP", "<", "NextLat"),
+        *on_both("HiLP has more tokens accepted than NextLat", "3.41 vs. 3.26 on code, 2.59 vs. 2.57 on web text",
+                 ACCEPTED, "HiLP", ">", "NextLat"),
+        *on_both("HiLP has more tokens accepted than MTP", "3.41 vs. 2.57 on code, 2.59 vs. 2.11 on web text",
+                 ACCEPTED, "HiLP", ">", "MTP"),
+        *on_both("HiLP's drafts match more than NextLat's", "0.592 vs. 0.580 on code, 0.491 vs. 0.483 on web text",
+                 "match, own drafts", "HiLP", ">", "NextLat"),
+        *on_both("HiLP's drafts match more than MTP's", "0.592 vs. 0.545 on code, 0.491 vs. 0.162 on web text",
+                 "match, own drafts", "HiLP", ">", "MTP"),
+        *on_both("NextLat has more tokens accepted than MTP", "3.26 vs. 2.57 on code, 2.57 vs. 2.11 on web text",
+                 ACCEPTED, "NextLat", ">", "MTP"),
+    ],
+    "probe": [
+        Claim("NextLat's states tell more than NTP's about the token 4 ahead", "lower curves, up to 20 ahead",
+              "probe loss, 4 ahead", "NextLat", "<", "NTP"),
+        Claim("They tell more than MTP's about the token 8 ahead", "the same",
+              "probe loss, 8 ahead", "NextLat", "<", "MTP"),
+    ],
+    "topics": [
+        Claim("NextLat's states hold the topic better than NTP's", OURS, TOPIC, "NextLat", ">", "NTP"),
+        Claim("HiLP's states hold it better than NextLat's", OURS, TOPIC, "HiLP", ">", "NextLat"),
+        Claim("NCP's states hold it better than NTP's", OURS, TOPIC, "NCP", ">", "NTP"),
+        Claim("HiLP's long rollouts keep it better than NextLat's", OURS, ROLLOUT, "HiLP", "<", "NextLat"),
+        Claim("NCP's codes say more about it than the word does", OURS, "codes − word, bits", "NCP", ">", 0.0),
+        Claim("NCP's concept loss aligns its codes with it", OURS, "codes, bits", "NCP", ">", "NCP, α = 0"),
+    ],
+    "combine": [
+        Claim("HiLP's glu_cross has a lower loss than concat", "3.942 vs. 4.113", BPB, "glu_cross", "<", "concat"),
+        Claim("It has a shorter step", "819 vs. 920 ms", "ms/step", "glu_cross", "<", "concat"),
+    ],
+    "concepts": [
+        Claim("NCP reaches NTP's loss on half the tokens", "51.3% of them", BPB, "NCP, half the tokens", "<", "NTP"),
+        Claim("NCP beats the compute-matched baseline", "a lower loss", BPB, NCP, "<", "NTP, compute-matched"),
+        Claim("Its concept module helps", "a lower loss", BPB, "+ concept module", "<", "NTP"),
+        Claim("It costs less with --graft", OURS, BPB, "+ concept module, --graft", "<", "+ concept module"),
+        Claim("Its residuals help", "0.032 nats lower, at 1B", BPB, "+ residuals", "<", "+ concept module"),
+        Claim("They beat Block AttnRes", "0.014 nats lower, at 1B", BPB, NCP, "<", "NCP, Block AttnRes"),
+        Claim("Its own loss helps", "a lower loss", BPB, NCP, "<", "+ residuals"),
+        Claim("NCP adds to MTP", "0.0075 nats lower", BPB, "NCP + MTP", "<", "MTP"),
+        Claim("The concept gate lengthens accepted drafts", "+4.17%, in a block drafter",
+              ACCEPTED, "NCP + MTP + gate", ">", "NCP + MTP"),
+        Claim("Per-head QK norm holds logits lower than per-layer", "it stops their growth",
+              "top logit", "NTP", "<", "NTP, per-layer QK norm"),
+    ],
+    "adapt": [
+        Claim("Adapting NCP's codebooks forgets less than LoRA", "after code it forgets more: −0.42 vs. −0.11",
+              "prose, bits per byte", "VQ", "<", "LoRA"),
+        Claim("It forgets less than full tuning", "−0.42 vs. −0.48", "prose, bits per byte", "VQ", "<", "full"),
+        Claim("It runs faster than LoRA", "15,632 vs. 10,400 tokens/s", "ms/step", "VQ", "<", "LoRA"),
+    ],
+}
+# fmt: on
+
+EXPERIMENTS = {
+    "star": Experiment(
+        "NTP stays at chance on path-star; FSP-BoW and NextLat solve it",
+        "80 min",
+        rows=ON_STAR,
+        settings={"G(2,4)": "--data star-2-4"},
+        columns=SOLVED,
+        plot=ACCURACY,
+        seeds=range(100, 110),  # the task's settings were chosen on others
+        claims=CLAIMS["star"],
+        scaled={
+            "flags": STAR_PAPERS,
+            "rows": SIX,
+            "settings": {f"G({d},{n})": f"--data star-{d}-{n}" for d, n in [(2, 6), (2, 8), (5, 5)]},
+        },
+    ),
+    "star-labels": Experiment(
+        "NTP stays at chance on G(3,3), however many labels its nodes have",
+        "17 min",
+        rows={"NTP": "ntp"},
+        settings={f"{n} labels": f"--data star-3-3-{n}" for n in (8, 30)},
+        columns=SOLVED,
+        plot=ACCURACY,
+        flags="--steps 4000",
+        seeds=range(100, 105),
+        claims=CLAIMS["star-labels"],
+    ),
+    "star-edges": Experiment(
+        "With a token for each edge, NextLat solves the longer G(2,6), and NTP does not",
+        "40 min",
+        rows={"NTP": "ntp", "NextLat": "nextlat"},
+        settings={"G(2,6)": "--data star-2-6-edges"},
+        columns=SOLVED,
+        plot=ACCURACY,
+        seeds=range(100, 110),
+        claims=CLAIMS["star-edges"],
+    ),
+    "star-heads": Experiment(
+        "FSP's bag keeps working on a longer path, where one extra MTP head fades",
+        "30 min",
+        rows={"MTP-2": "mtp --future-tokens 2", "FSP-BoW": "fsp"},
+        settings={"G(2,4)": "--data star-2-4-edges --steps 1000", "G(2,6)": "--data star-2-6-edges"},
+        columns=SOLVED,
+        plot=ACCURACY,
+        grid=["head-lr=1e-4,2.5e-3"],
+        seeds=range(100, 105),
+        claims=CLAIMS["star-heads"],
+    ),
+    "a5": Experiment(
+        "NextLat's dynamics model tracks a state for longer than the transformer that taught it",
+        "25 min",
+        rows={"NextLat": "nextlat"},
+        settings={"A5": "--data a5-4"},
+        columns=TRACKING,
+        plot=BY_POSITION,
+        seeds=range(110, 120),  # 100 to 109 took part in choosing the settings
+        claims=CLAIMS["a5"],
+    ),
+    "a5-hilp": Experiment(
+        "HiLP's dynamics track it further than NextLat's do, given the same network for them",
+        "35 min after a5",
+        rows={"NextLat": "nextlat", "NextLat, concat": "nextlat --combine concat", "HiLP": "hilp"},
+        settings={"A5": "--data a5-4"},
+        columns=TRACKING,
+        plot=BY_POSITION,
+        seeds=range(110, 115),
+        claims=CLAIMS["a5-hilp"],
+    ),
+    "countdown": Experiment(
+        "NextLat solves more of Countdown than NTP",
+        "30 min",
+        rows={"NTP": "ntp", "NextLat": "nextlat"},
+        settings={"Countdown": "--data {countdown}"},
+        columns={"accuracy": SOLVED["accuracy"], "loss": (".3f", lambda run, _: run.last("val_loss"))},
+        plot=["accuracy", "loss"],
+        seeds=range(105, 110),  # 100 to 104 took part in choosing the default latent weight
+        claims=CLAIMS["countdown"],
+    ),
+    "siblings": Experiment(
+        "BoW's gain over NTP fades as components are added; RevLM's does not",
+        "20 min",
+        rows={"NTP": "ntp", "FSP-BoW": "fsp", "FSP-RevLM": "fsp --summary revlm", "BoW, plain sum": "fsp --plain-sum"},
+        settings={f"{K} components": f"--data siblings-{K}" for K in (2, 4, 8)},
+        columns={
+            "steps to 75% a component": (".0f", lambda run, _: coherent_at(run)),
+            "speed-up": (".2f", lambda run, base: coherent_at(base) / coherent_at(run)),
+            "accuracy": SOLVED["accuracy"],
+        },
+        plot=Curves("step", "fraction of coherent samples", ACCURACY.lines),
+        flags="--steps 300 --eval-every 10",
+        grid=["lr=1e-2,2e-2,4e-2,8e-2"],
+        tuned_by=coherent_at,  # the claims are about speed, and a low learning rate often ends highest
+        seeds=range(100, 105),
+        claims=CLAIMS["siblings"],
+        scaled={"flags": STAR_PAPERS},
+    ),
+    "text": Experiment(
+        "Looking ahead lowers bits per byte on code and prose",
+        "60 min",
+        rows={
+            "NTP": "ntp",
+            "MTP": "mtp",
+            "MTP-2": "mtp --future-tokens 2",  # one extra head: the baseline of NextLat's paper and of FSP's
+            "MTP-Skip": "mtp --variant skip",
+            "DeepSeek-MTP": "mtp --variant deepseek --future-tokens 2",
+            "NextLat": "nextlat",
+            "HiLP": "hilp",
+            "FSP-BoW": "fsp",
+            "FSP-RevLM": "fsp --summary revlm",
+            "NCP": "ncp",
+        },
+        settings={"code": CODE, "prose": PROSE},
+        columns=BITS,
+        plot=["bits per byte"],
+        flags=NARROW,
+        grid=RATES,
+        claims=CLAIMS["text"],
+        ranked_by=BPB,
+    ),
+    "little-text": Experiment(
+        "On many epochs of little text, looking ahead beats an NTP whose weight decay and steps are tuned too",
+        "45 min",
+        rows=SIX,
+        settings={"little text": "--data {little} --val-data {rest}"},
+        columns=BITS,
+        plot=["bits per byte"],
+        flags=NARROW,
+        grid=["weight-decay=0.5,1.5,4.5", "steps=300,600,1200"],
+        claims=CLAIMS["little-text"],
+    ),
+    "rollout": Experiment(
+        "HiLP's long rollouts err less than NextLat's; accepted tokens rank HiLP, NextLat, MTP",
+        "11 min after text",
+        rows={"NextLat": "nextlat", "HiLP": "hilp", "MTP": "mtp --future-tokens 5"},
+        settings={"code": CODE, "prose": PROSE},
+        columns={
+            "acceptance length, greedy": score("accepted_per_step", ".2f"),
+            "acceptance length, sampled": score("accepted_per_step_sampled", ".2f"),
+            "match, teacher-forced": score("avg_match", ".3f"),
+            "match, own drafts": score("own_avg_match", ".3f"),
+            "8-step rollout loss": (
+                ".3f",
+                lambda run, _: dict(enumerate(run.scores().get("rollout_ce", []), 1)).get(8, math.nan),
+            ),
+        },
+        plot=Curves("steps rolled out (teacher-forced)", "excess cross-entropy, nats", {"": excess}),
+        flags=NARROW,
+        grid=RATES,
+        claims=CLAIMS["rollout"],
+    ),
+    "probe": Experiment(
+        "NextLat's states tell most about later tokens",
+        "20 min",
+        rows=SIX,
+        settings={"code": CODE},
+        columns={f"probe loss, {k} ahead": probed(k) for k in (1, 2, 4, 8)},
+        plot=[f"probe loss, {k} ahead" for k in (1, 2, 4, 8)],  # on one axis, the methods' curves overlap
+        flags=f"{NARROW} --lr 2.5e-2",  # the learning rate that `text` chooses for all six
+        claims=CLAIMS["probe"],
+    ),
+    "topics": Experiment(
+        "On text with a slow hidden topic, HiLP's upper level and NCP's concepts keep track of it",
+        "8 min",
+        rows={"NTP": "ntp", "NextLat": "nextlat", "HiLP": "hilp", "NCP": "ncp", "NCP, α = 0": "ncp --alpha 0"},
+        settings={"topics": "--data {topics}"},
+        columns={
+            BPB: (".4f", BITS[BPB][1]),
+            TOPIC: on_topics("probe", ".1%"),
+            ROLLOUT: on_topics("rollout", ".3f"),
+            "codes, bits": on_topics("code_bits", ".2f"),
+            "codes − word, bits": on_topics("beyond_word", ".2f"),
+        },
+        plot=[TOPIC, ROLLOUT, "codes, bits"],
+        flags="--layers 2 --width 64 --ffn 192 --seq-len 64 --batch-size 16 --steps 300 --eval-every 0",
+        grid=["lr=6e-3,1.3e-2,2.5e-2"],
+        # Every setting ends at the same loss, so choosing by that would be choosing at random.
+        tuned_by=lambda run: -about_topic(run, "probe"),
+        claims=CLAIMS["topics"],
+    ),
+    "combine": Experiment(
+        "glu_cross beats concat in loss and in step time",
+        "5 min",
+        rows={"concat": "hilp --combine concat", "glu_cross": "hilp --combine glu_cross"},
+        settings={"code": CODE},
+        columns=BITS | STEP_MS,
+        plot=["bits per byte", "ms/step"],
+        flags=f"{NARROW} --steps 400",  # not text's runs, so that both rows are timed side by side
+        grid=RATES,
+        claims=CLAIMS["combine"],
+    ),
+    "concepts": Experiment(
+        "NCP needs half of NTP's tokens, each of its parts helps, and it stacks with MTP",
+        "55 min",
+        rows=concept_rows(18, 22),  # at this width, the codebooks and links weigh as much as two more layers
+        scaled={"rows": concept_rows(17, 20)},
+        settings={"code": f"{CODE} --layers 16 --optimizer muon"},
+        columns=BITS
+        | {
+            "acceptance length, sampled": score("accepted_per_step_sampled", ".2f"),
+            "match, teacher-forced": score("avg_match", ".3f"),
+            "top logit": score("max_attention_logit", ".1f"),
+        },
+        plot=["bits per byte", "top logit"],
+        flags=SLIM,
+        grid=RATES,
+        claims=CLAIMS["concepts"],
+    ),
+    "adapt": Experiment(
+        "From prose to code, training only the codebooks forgets less, and runs faster, than LoRA or full tuning",
+        "10 min",
+        rows={"before": f"ncp {PROSE}"}
+        | {
+            label: f"ncp_ablations {CODE} --init-from {{baseline}} --adapt {label.lower()} --steps {{half}}"
+            for label in ("VQ", "LoRA", "full")
+        },
+        settings={"prose to code": ""},
+        columns={
+            "code, bits per byte": score("val_bpb", ".3f", "{code}"),
+            "prose, bits per byte": score("val_bpb", ".3f", "{prose}"),
+        }
+        | STEP_MS,
+        plot=["code, bits per byte", "prose, bits per byte", "ms/step"],
+        flags=NARROW,
+        grid=RATES,
+        claims=CLAIMS["adapt"],
+    ),
+}

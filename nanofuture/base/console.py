@@ -1,0 +1,69 @@
+"""A user's mistake gets one line and a non-zero exit; a bug keeps its traceback."""
+
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
+
+from nanofuture.flags import UserError
+
+
+class Diverged(UserError):
+    """Training gave a number that is not finite. The command exits with a status of its own, which a sweep reads."""
+
+    STATUS = 3
+
+
+def printable(text: str) -> str:
+    """A file's name or contents may hold codes that a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], text)
+
+
+def notice(message: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        tqdm.write(printable(message), file=sys.stderr)
+
+
+def listed(paths: Iterable[Path | str]) -> str:
+    names = [str(path) for path in paths]
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
+def need(extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise UserError(f"this needs {module}: in the checkout, run pip install -e '.[{extra}]'")
+
+
+def out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")  # CUDA and MPS; Unix; Windows
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # `| head` has seen enough; keep the last flush from complaining too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except Diverged as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(Diverged.STATUS)
+    except (UserError, OSError) as error:
+        sys.exit("error: " + printable(" ".join(str(error).splitlines())))
+    except ModuleNotFoundError as error:
+        if not str(error.name).startswith("nanofuture.extras"):
+            raise
+        sys.exit("error: this needs nanofuture/extras/, which has been deleted; put that folder back")
+    except (RuntimeError, MemoryError) as error:
+        if not out_of_memory(error):
+            raise
+        sys.exit("error: out of memory; lower --micro-batch or --logit-chunk, or add --recompute, or lower --size")
+    except KeyboardInterrupt:
+        sys.exit(130)

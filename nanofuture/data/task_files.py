@@ -1,0 +1,106 @@
+"""From --data to a Task: one of ours, one in a Python file, or an instance that was given to `nf.train`.
+
+A task's file is code. It runs when the user names it, and never merely because a run, perhaps a stranger's, does.
+"""
+
+import hashlib
+import inspect
+import re
+import runpy
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from numpy.random import RandomState
+
+from nanofuture.base.disk import write_atomically
+from nanofuture.config import Config
+from nanofuture.data.puzzles import built_in
+from nanofuture.data.task import Task
+from nanofuture.flags import UserError
+
+KEPT = "task.py"  # a run's copy, for the record
+GIVEN, UNCONFIRMED = "task instance ", "unconfirmed task "  # how --data begins for an instance, and for such a file
+_instances: dict[str, Task] = {}  # a flag can hold only a name
+
+
+def is_task_file(data: str) -> bool:
+    """Without running it. Any other Python file is text to train on."""
+    if not data.endswith(".py") or not Path(data).is_file():
+        return False
+    source = Path(data).read_bytes()
+    ours = re.search(rb"(?m)^(\xef\xbb\xbf)?(import|from) .*\bnanofuture\b", source)  # other libraries have a Task too
+    return bool(ours and re.search(rb"(?m)^class \w+\([^)]*\bTask\b", source))
+
+
+def names_a_task(data: str) -> bool:
+    return data.startswith((GIVEN, UNCONFIRMED)) or is_task_file(data) or built_in(data) is not None
+
+
+def is_task(cfg: Config) -> bool:
+    """Whether the run's data is prompts and answers."""
+    return bool(cfg.prompt_field) or names_a_task(cfg.data)
+
+
+def find_task(data: str) -> Task | None:
+    if data.startswith(UNCONFIRMED):
+        path = data.removeprefix(UNCONFIRMED)
+        raise UserError(
+            f"this run's task is the code in {path}, which has been edited, moved or copied since; "
+            "if you trust it, name it with --data"
+        )
+    if data.startswith(GIVEN):
+        if data not in _instances:
+            raise UserError(
+                f"this run was given a {data}; pass it again, or save it in a file and name that with --data"
+            )
+        return _instances[data]
+    return _task_in(Path(data)) if is_task_file(data) else built_in(data)
+
+
+def _task_in(path: Path) -> Task:
+    """The file's one instance of a Task, or else one of its last class."""
+    sys.path.insert(0, folder := str(path.resolve().parent))  # for the modules beside it
+    try:
+        names = runpy.run_path(str(path), run_name="task").values()
+    except SyntaxError as error:
+        raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}") from error
+    finally:
+        sys.path.remove(folder)
+    instances = [x for x in names if isinstance(x, Task)]
+    classes = [x for x in names if isinstance(x, type) and issubclass(x, Task) and x.__module__ == "task"]
+    Config.require(len(instances) < 2 and classes, f"{path} must define one task: a subclass of nf.Task")
+    if instances:
+        return instances[0]
+    try:
+        inspect.signature(classes[-1]).bind()
+    except TypeError as error:
+        raise UserError(
+            f"{classes[-1].__name__} needs arguments; end {path} with: task = {classes[-1].__name__}(...)"
+        ) from error
+    return classes[-1]()
+
+
+def named(task: Task) -> str:
+    """A name for --data, by which this process finds the instance."""
+    drawn = repr(task.examples(RandomState(0), 64, "train")).encode()
+    name = f"{GIVEN}{type(task).__name__} {hashlib.sha256(drawn).hexdigest()[:8]}"
+    _instances[name] = task
+    return name
+
+
+def stamp(data: str) -> list[int] | None:
+    """Identifies this very file as it is now. Nobody elsewhere can know it, so it shows that the user ran it here."""
+    if not is_task_file(data):
+        return None
+    status = Path(data).stat()
+    return [status.st_ino, status.st_ctime_ns, status.st_mtime_ns]
+
+
+def keep_in(folder: Path, data: str) -> None:
+    source = Path(data).read_bytes() if is_task_file(data) else b""
+    if data in _instances:
+        with suppress(OSError, TypeError):  # it may have been typed at a prompt
+            source = inspect.getsource(type(_instances[data])).encode()
+    if source and not ((folder / KEPT).exists() and (folder / KEPT).read_bytes() == source):
+        write_atomically(folder / KEPT, lambda file: file.write(source))

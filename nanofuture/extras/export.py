@@ -1,0 +1,185 @@
+"""A run's `lm` and tokenizer, as a Qwen3 or Llama model that transformers loads with no custom code."""
+
+import json
+import shutil
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanofuture.base.arguments import Parser
+from nanofuture.base.console import need, notice
+from nanofuture.base.disk import is_empty, sole_writer
+from nanofuture.config import Config
+from nanofuture.data.tokenizer import PAD, PAD_BYTE, Tokenizer
+from nanofuture.extras.hub import LETTERS, TOKENIZER_FILES
+from nanofuture.extras.pretrained import FAMILIES, renamed, settings_of
+from nanofuture.flags import UserError
+from nanofuture.model import Transformer
+from nanofuture.objective import Objective
+from nanofuture.training.loading import load
+
+# End-of-text has another spelling here, so that a literal <|endoftext|> stays text, as it did in training.
+EOS = "<|end_of_text|>"
+TOLERANCE = 1e-4  # of the logits' size; rounding gave 3e-7 on the default run
+SCRATCH = "export.tmp"  # inside the folder, since that may be a mount of its own
+# In the order in which they are moved out of it. Without the last, the model does not load.
+FILES = ("model.safetensors", *TOKENIZER_FILES, "config.json")
+
+
+def export(model: Objective, folder: Path) -> None:
+    cfg, folder = model.cfg, Path(folder)
+    if type(model.lm) is not Transformer:
+        raise UserError(
+            f"{type(model).__name__} keeps layers at inference that Qwen3 lacks; use sample and eval --tasks"
+        )
+    if cfg.qk_norm not in FAMILIES.values():
+        raise UserError(
+            "Qwen3 normalises queries and keys per head, and Llama not at all; export --qk-norm head or none"
+        )
+    if Tokenizer(str(cfg.tokenizer)).words:
+        raise UserError("a task's own vocabulary cannot be exported; use sample and eval")
+    scratch = folder / SCRATCH
+    killed = scratch.is_dir() and all(path.name in (SCRATCH, *FILES, "lost+found") for path in folder.iterdir())
+    if not (killed or is_empty(folder)):
+        raise UserError(f"{folder} is not an empty folder; choose another")
+    need("eval", "transformers")
+    made = not folder.exists()
+    with ExitStack() as once_unlocked, sole_writer(scratch):
+        once_unlocked.callback(_tidy, folder, made)
+        _write(model, scratch)
+        _check(model, scratch)
+        (folder / FILES[-1]).unlink(missing_ok=True)  # or another kill could leave a mixture of two exports that loads
+        for name in FILES:
+            if (scratch / name).exists():
+                (scratch / name).replace(folder / name)
+            else:
+                (folder / name).unlink(missing_ok=True)
+
+
+def _tidy(folder: Path, made: bool) -> None:
+    """Leave a whole export, or nothing."""
+    if not (folder / FILES[-1]).exists():
+        for name in FILES:
+            (folder / name).unlink(missing_ok=True)
+    shutil.rmtree(folder / SCRATCH, ignore_errors=True)
+    if made and is_empty(folder):
+        folder.rmdir()
+
+
+def _write(model: Objective, folder: Path) -> None:
+    cfg, tokenizer = model.cfg, Tokenizer(str(model.cfg.tokenizer))
+    ends = {"bos_token_id": [*tokenizer.start, tokenizer.eot][0], "eos_token_id": tokenizer.eot}
+    theirs = transformers_like(cfg, tied=model.lm.head.weight is model.lm.embed.weight, **ends)
+    try:
+        theirs.load_state_dict(renamed(cfg, model.lm.state_dict()))
+    except RuntimeError as error:
+        raise _altered(model, f"its weights do not fit ({str(error).strip():.200})") from error
+    if tokenizer.model:
+        theirs.save_pretrained(folder, max_shard_size=2**62)  # one file
+        tokenizer.model.save(folder)
+    else:
+        _write_with_our_tokenizer(theirs, tokenizer, folder, ends)
+    config = json.loads((folder / "config.json").read_text()) | {"rope_theta": cfg.rope_base}  # for transformers 4
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    for file in folder.iterdir():
+        with suppress(OSError):  # not every mounted disk has modes
+            shutil.copymode(folder / "config.json", file)  # safetensors ignores the umask
+
+
+def _write_with_our_tokenizer(theirs: Any, tokenizer: Tokenizer, folder: Path, ends: dict[str, int]) -> None:
+    from transformers import GenerationConfig
+
+    context, vocab_size = theirs.config.max_position_embeddings, theirs.config.vocab_size
+    # Padding with end-of-text would hide that token from a fine-tuning loss.
+    pad = next(i for i, text in tokenizer.vocabulary.items() if text == PAD_BYTE)
+    unusable = tokenizer.unusable(vocab_size) or None
+    # transformers 4 takes a limit of 20 for none. 21 also reads no more than the context: the last token is not read.
+    most = 21 if context == 20 else context
+    theirs.generation_config = GenerationConfig(suppress_tokens=unusable, pad_token_id=pad, max_length=most, **ends)
+    theirs.save_pretrained(folder, max_shard_size=2**62)
+    _tokenizer(tokenizer, vocab_size).save(str(folder / "tokenizer.json"))
+
+    # Written here, since transformers 5 would use names that transformers 4 does not know.
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": EOS,
+        "eos_token": EOS,
+        "pad_token": PAD.decode(),
+        "padding_side": "left",  # `generate` goes on from the last position of each sequence in a batch
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        "model_max_length": context,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+
+
+@torch.no_grad()
+def _check(model: Objective, folder: Path) -> None:
+    """Load what was written, and compare its logits with ours across a full context."""
+    from transformers import AutoModelForCausalLM
+
+    cfg, lm, device = model.cfg, model.language_model(), model.device
+    theirs = AutoModelForCausalLM.from_pretrained(folder).to(device)
+    tokens = torch.randint(cfg.vocab_size, (1, cfg.seq_len), generator=torch.Generator().manual_seed(0)).to(device)
+    tokens[0, cfg.seq_len // 2] = Tokenizer(str(cfg.tokenizer)).eot  # a script may treat documents apart
+    spread = torch.linspace(0, cfg.seq_len - 1, min(cfg.seq_len, 64)).long().to(device)
+    pairs = [
+        (lm.head(lm.states(tokens)[lm.reads][:, spread]), theirs(tokens, logits_to_keep=spread, use_cache=False)),
+        (lm(tokens[:, :64]), theirs(tokens[:, :64], use_cache=False)),
+    ]
+    for ours, output in pairs:
+        if not (difference := ours - output.logits).norm() <= TOLERANCE * ours.norm():
+            raise _altered(model, f"the exported logits differ from its own by up to {difference.abs().max():.2g}")
+
+
+def _altered(model: Objective, evidence: str) -> UserError:
+    return UserError(
+        f"{type(model).__name__} alters the backbone in a way that transformers cannot hold: {evidence}; nothing was "
+        "exported, but sample and eval --tasks still work"
+    )
+
+
+def transformers_like(cfg: Config, tied: bool = True, **options: Any) -> Any:
+    """An untrained Qwen3 of this shape, or with --qk-norm none a Llama."""
+    need("eval", "transformers")
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    settings = settings_of(cfg) | {"tie_word_embeddings": tied} | options
+    rope = {"rope_type": "default", "rope_theta": settings.pop("rope_theta")}
+    family = "llama" if cfg.qk_norm == FAMILIES["llama"] else "qwen3"
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, rope_parameters=rope, **settings))
+
+
+def _tokenizer(tokenizer: Tokenizer, vocab_size: int) -> Any:
+    import tokenizers
+    from tokenizers import pre_tokenizers
+
+    ids = {text.decode("latin-1").translate(LETTERS): i for i, text in sorted(tokenizer.vocabulary.items())}
+    pad = ids.pop(LETTERS[PAD_BYTE[0]])
+    # tiktoken joins whichever neighbours make the token of lowest id, so every way to halve a token is a merge.
+    halves = ((token[:cut], token[cut:]) for token in ids for cut in range(1, len(token)))
+    merges = [(left, right) for left, right in halves if left in ids and right in ids]
+    # Every embedding gets a token, so that len(tokenizer) counts them and a user's new token gets a new id.
+    # No text is encoded as these, since LETTERS spells a space otherwise.
+    ids |= {f"<|unused {i}|>": i for i in tokenizer.unusable(vocab_size)} | {EOS: tokenizer.eot, PAD.decode(): pad}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, ignore_merges=True))
+    # Oniguruma reads {1,3}+ as a repeat, not as possessive, and $ as the end of any line.
+    pattern = tokenizer.encoding._pat_str if tokenizer.encoding else r"[\s\S]"
+    pattern = pattern.replace("{1,3}+", "{1,3}").replace("$", r"\z")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([
+        pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"),
+        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+    ])  # fmt: skip
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens([EOS, PAD.decode()])
+    return backend
+
+
+def export_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
+    """Write the inference model and its tokenizer for Hugging Face transformers."""
+    parser.add_argument("folder", type=Path, help="a new or empty folder")
+    args = parser.parse_args(argv)
+    export(load(cls, args.run, args.allow_changed_code), args.folder)
+    notice(f"wrote {args.folder}; load it with AutoModelForCausalLM and AutoTokenizer")

@@ -1,0 +1,135 @@
+"""Instruments for time, and a fresh process for each measurement."""
+
+import itertools
+import math
+import multiprocessing
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from nanofuture.base.console import out_of_memory
+from nanofuture.base.ranks import summed
+from nanofuture.batch import Batch
+from nanofuture.fast.allocator import tune_process
+from nanofuture.flags import UserError
+from nanofuture.objective import Loss, Objective
+from nanofuture.training.device import pick_device, process_group
+from nanofuture.training.loop import Run
+from nanofuture.training.meter import Metrics
+
+
+def clock(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def mark(device: torch.device) -> Any:
+    """A moment. On CUDA it is an event: waiting for the GPU in mid-step would leave it idle, as training never does."""
+    if device.type == "cuda":
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+    return clock(device)
+
+
+def between(start: Any, end: Any) -> float:
+    """The seconds between two marks."""
+    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1e3
+
+
+class TimedRun(Run):
+    """A script's loop on one batch: `warm_ups` steps, then timed ones until `seconds` have passed on any rank."""
+
+    def __init__(self, model: Objective, batch: Batch, warm_ups: int, seconds: float) -> None:
+        super().__init__(model, lambda _: batch, self._until(warm_ups, seconds))
+        self.samples: list[dict[str, float]] = []
+
+    def _until(self, warm_ups: int, seconds: float) -> Iterator[int]:
+        for count in itertools.count(1):
+            self.forwards: list[tuple[Any, Any]] = []
+            began, start = clock(self.device), mark(self.device)
+            yield min(count, self.cfg.steps) - 1  # within the schedule, however many steps are timed
+            end, step = mark(self.device), clock(self.device) - began
+            if count <= warm_ups:
+                continue
+            forward = sum(between(*marks) for marks in self.forwards)
+            backward, update = between(start, self.middle) - forward, between(self.middle, end)
+            self.samples.append({"step": step, "forward": forward, "backward": backward, "optimizer": update})
+            if enough(self.samples, seconds):
+                return
+
+    def model(self, batch: Batch, *args: Any, **options: Any) -> Loss:
+        start, result = mark(self.device), super().model(batch, *args, **options)
+        self.forwards.append((start, mark(self.device)))
+        return result
+
+    def micro_batches(self, step: int) -> Iterator[tuple[Batch, float]]:
+        yield from super().micro_batches(step)
+        self.middle = mark(self.device)
+
+
+def enough(samples: list[dict[str, float]], seconds: float) -> bool:
+    """Whether the samples add up to `seconds` on any rank, so that all ranks stop together."""
+    return bool(summed(torch.tensor(int(sum(sample["step"] for sample in samples) >= seconds))))
+
+
+def matmul_peak(device_name: str, dtype: str) -> Metrics:
+    """The best FLOPs a second of square products, doubled in size until one takes a tenth of a second."""
+    best, device = 0.0, pick_device(device_name)
+    for n in (2**power for power in range(7, 15)):
+        a, seconds = torch.randn(n, n, device=device, dtype=getattr(torch, dtype)), math.inf
+        for _ in range(6):
+            start = clock(device)
+            a @ a.T
+            seconds = min(seconds, clock(device) - start)
+        best = max(best, 2 * n**3 / seconds)
+        if seconds > 0.1:
+            break
+    return {"flops": best}
+
+
+def isolated(job: Callable[[], Metrics], device: str, ranks: int = 1) -> Metrics:
+    """Run `job` in fresh processes, one a rank, and return the first one's metrics, or {"error": why not}."""
+    context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+    context.set_forkserver_preload(
+        ["nanofuture.extras.lab.measure", "torch._dynamo"]
+    )  # imported once, not for every job
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": ranks}
+    receiver, sender = context.Pipe(duplex=False)
+    envs = [shared | {"RANK": i, "LOCAL_RANK": i} if ranks > 1 else {} for i in range(ranks)]
+    processes = [context.Process(target=_work, args=(job, device, env, sender)) for env in envs]
+    for process in processes:
+        process.start()
+    try:
+        multiprocessing.connection.wait([receiver, *(process.sentinel for process in processes)])
+        if receiver.poll():
+            return receiver.recv()
+        codes = [process.exitcode for process in processes]
+        return {"error": "killed, probably out of memory" if -9 in codes else "crashed"}
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _work(job: Callable[[], Metrics], device: str, env: dict[str, Any], sender: Connection) -> None:
+    os.environ.update({name: str(value) for name, value in env.items()})
+    torch.set_num_threads(max(torch.get_num_threads() // env.get("WORLD_SIZE", 1), 1))
+    tune_process()
+    try:
+        with process_group(device):
+            metrics = job()
+            if env.get("RANK", 0) == 0:
+                sender.send(metrics)
+            time.sleep(3600)  # `isolated` ends every rank once it has the metrics
+    except (RuntimeError, MemoryError, UserError) as error:
+        if not isinstance(error, UserError) and not out_of_memory(error):
+            raise
+        sender.send({"error": "out of memory" if out_of_memory(error) else str(error)})

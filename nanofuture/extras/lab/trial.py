@@ -1,0 +1,228 @@
+"""One run of a script in a process of its own, and many of them spread over cores or GPUs."""
+
+import json
+import math
+import os
+import queue
+import shlex
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from nanofuture.base.console import Diverged, notice
+from nanofuture.base.disk import write_atomically
+from nanofuture.config import Config
+from nanofuture.data.opening import open_corpus
+from nanofuture.data.task_files import is_task
+from nanofuture.extras.lab import keys
+from nanofuture.flags import UserError
+from nanofuture.training.folder import RunFolder
+from nanofuture.training.settings import corpus_of
+
+
+def cause_in(stderr: str) -> str:
+    """Why a script failed: our own errors and Python's tracebacks both end with that line."""
+    return stderr.strip().rpartition("\n")[2].removeprefix("error: ")
+
+
+def _changed(data: str) -> UserError:
+    return UserError(f"{data} changed while runs were waiting; start again")
+
+
+@dataclass
+class Trial:
+    """One command, and the run that it makes."""
+
+    script: Path
+    flags: list[str]
+    run: RunFolder
+    threads: int
+    corpora: dict[str, str]  # what {code} and {prose} stand for
+    cfg: Config = field(default_factory=Config)
+    label: str = ""
+    sources: str | None = None  # their digest, when the run's folder was named
+    guessing: dict[str, float] = field(default_factory=dict)  # a uniform guess's metrics: what divergence scores
+    data: dict[str, Any] | None = None  # its fingerprint, when the run's folder was named
+    chance: float = 0.0  # the accuracy of a guess, on a task that states it
+    device: str | None = None  # the GPU that it was dealt
+    process: subprocess.Popen[str] | None = None
+
+    @property
+    def metric(self) -> str:
+        """The figure that tuning and a sweep go by."""
+        return "accuracy" if is_task(self.cfg) else "val_bpb"
+
+    def finished(self) -> bool:
+        return (self.run.folder / "finished").exists()
+
+    def train(self) -> None:
+        if self.finished():
+            return
+        if self.sources and keys.sources(self.script) != self.sources:
+            raise UserError(f"{self.script} or the code it imports was edited while runs were waiting; start again")
+        outcome = ""
+        try:
+            self._call(*self.flags, "--out", str(self.run.folder), "--resume")
+            if not self.curve("val_bpb") or self.curve("val_bpb")[-1][0] < self.run.describe()["flags"]["steps"]:
+                raise UserError(f"{self.run.folder} was not validated at its last step, so it has no score")
+        except Diverged as error:
+            outcome = str(error).partition(";")[0]
+        finally:
+            if self.data and self.run.config.exists() and self.run.describe()["data"] != self.data:
+                shutil.rmtree(self.run.folder)  # its name promises other data
+                raise _changed(self.cfg.data)
+        write_atomically(self.run.folder / "finished", lambda file: file.write(outcome.encode()))
+
+    def diverged(self) -> bool:
+        """Whether a figure stopped being finite, or the run ended worse than a guess, with its loss doubled."""
+        if not self.finished():
+            return False
+        if (self.run.folder / "finished").read_bytes():
+            return True
+        losses, final = self.curve("loss"), self.curve("val_loss")[-1][1]
+        # A model can begin worse than a guess, as on new data, and then two batches' losses differ by chance.
+        rose = bool(losses) and losses[-1][1] > 2 * losses[0][1]
+        return not math.isfinite(final) or (rose and final > self.guessing.get("val_loss", math.inf))
+
+    def scores(self, data: str | None = None) -> dict[str, Any]:
+        """What `eval` prints, for the run's own data, or for one of the corpora or a task."""
+        if self.diverged():
+            return {}
+        data = data and self.corpora.get(data, data)
+        flags = ["--data", data, "--split", "val"] if data else []
+        path = self.run.folder / f"eval-{keys.digest(data and keys.fingerprint(data))}.json"
+        if not path.exists():
+            printed = self._call("eval", str(self.run.folder), "--json", "--eval-tokens", "65536", *flags)
+            if data and open_corpus(data).fingerprint != keys.fingerprint(data):
+                raise _changed(data)
+            if not data and self.data and corpus_of(self.cfg).fingerprint != self.data:
+                raise _changed(self.cfg.data)
+            write_atomically(path, lambda file: file.write(printed.encode()))
+        return json.loads(path.read_text())
+
+    def probed(self) -> dict[str, list[float]]:
+        """What `probe` prints."""
+        if self.diverged():
+            return {}
+        path = self.run.folder / "probe.json"
+        if not path.exists():
+            printed = self._call("probe", str(self.run.folder), "--json")
+            write_atomically(path, lambda file: file.write(printed.encode()))
+        return json.loads(path.read_text())
+
+    def curve(self, key: str) -> list[tuple[int, float]]:
+        lines = self.run.lines() if self.run.log.exists() else []
+        return [(line["step"], line[key]) for line in lines if key in line]
+
+    def last(self, key: str) -> float:
+        return self.guessing.get(key, math.nan) if self.diverged() else self.curve(key)[-1][1]
+
+    def reaches(self, key: str, level: float) -> float:
+        """The step at which `key` first rises to `level`, interpolated between validations; nan if it never does."""
+        for (a, low), (b, high) in pairwise([(0, 0.0), *self.curve(key)]):
+            if high >= level:
+                return a + (b - a) * (level - low) / (high - low)
+        return math.nan
+
+    def step_ms(self) -> float:
+        times = [1e3 * (end - start) / (b - a) for (a, start), (b, end) in pairwise(self._training_seconds())]
+        return statistics.median(times or [math.nan])
+
+    def steps_done(self) -> int:
+        return max((step for step, _ in self.curve("loss")), default=0)
+
+    def _training_seconds(self) -> list[tuple[int, float]]:
+        return [(line["step"], line["seconds"]) for line in self.run.lines() if "loss" in line]
+
+    def _call(self, *words: str) -> str:
+        command = [str(self.script), *words, *(["--device", self.device] if self.device else [])]
+        env = os.environ | {"OMP_NUM_THREADS": str(self.threads), "PYTHONIOENCODING": "utf-8"}
+        if not (keys.PACKAGE / "scripts").is_dir():  # a checkout: its package is in the key, whichever is installed
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(keys.PACKAGE.parent), env.get("PYTHONPATH")]))
+        pipes: dict[str, Any] = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8", errors="replace")
+        with subprocess.Popen([sys.executable, *command], env=env, **pipes) as self.process:
+            printed, complaint = self.process.communicate()
+        if self.process.returncode:
+            cause = cause_in(complaint) or f"exit code {self.process.returncode}"
+            kind = Diverged if self.process.returncode == Diverged.STATUS else UserError
+            raise kind(f"{cause} (from: {shlex.join(command)})")
+        return printed
+
+
+@contextmanager
+def _exit_on_signals() -> Iterator[None]:
+    """SIGTERM and a closed terminal unwind as Ctrl-C does, so that no run is left behind."""
+    wanted = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    ours = threading.current_thread() is threading.main_thread()
+    taken = [number for number in wanted if ours and signal.getsignal(number) == signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def run_all(trials: Sequence[Trial], jobs: int, report: Callable[[Trial], str]) -> None:
+    """Trains, in order, what is unfinished, `jobs` at once. `report` scores a trained run, and gives a line on it."""
+    slots: queue.SimpleQueue[int] = queue.SimpleQueue()
+    for slot in range(jobs):
+        slots.put(slot)
+    futures: dict[Path, Future[str]] = {}
+    waiting: dict[Future[str], Trial] = {}
+    stopping = threading.Event()
+
+    def work(trial: Trial) -> str:
+        for needed in [folder for folder in map(Path, trial.flags) if folder in futures]:  # as by --init-from
+            futures[needed].result()
+        slot = slots.get()
+        try:
+            if trial.cfg.device == "cuda":
+                trial.device = f"cuda:{slot % torch.cuda.device_count()}"
+            if stopping.is_set():
+                return ""
+            trial.train()
+            return report(trial)
+        finally:
+            slots.put(slot)
+
+    fresh = {trial.run.folder: trial.cfg.steps for trial in trials if not trial.finished()}
+    form = "{percentage:3.0f}%|{bar:12}| {elapsed}<{remaining}{postfix}"
+    bar = tqdm(total=sum(fresh.values()), bar_format=form, leave=False, disable=None if fresh else True, smoothing=0)
+    with _exit_on_signals(), ThreadPoolExecutor(jobs) as pool, bar:
+        try:
+            for trial in trials:
+                if trial.run.folder not in futures:
+                    futures[trial.run.folder] = pool.submit(work, trial)
+                    waiting[futures[trial.run.folder]] = trial
+            steps = 0
+            while waiting:
+                for future in wait(waiting, timeout=1, return_when=FIRST_COMPLETED).done:
+                    line, trial = future.result(), waiting.pop(future)
+                    steps += fresh.get(trial.run.folder, 0)
+                    count = f"{len(futures) - len(waiting)}/{len(futures)}"
+                    notice(f"{count} {trial.label or trial.script.name}: {line}, in {trial.run.folder}")
+                running = [trial for trial in waiting.values() if trial.process and trial.run.folder in fresh]
+                bar.set_postfix_str("; ".join(trial.label for trial in running), refresh=False)
+                bar.update(steps + sum(trial.steps_done() for trial in running) - bar.n)
+        finally:
+            stopping.set()
+            while not all(future.cancel() or future.done() for future in list(waiting)):
+                for future, trial in waiting.items():
+                    if trial.process and not future.done():
+                        trial.process.terminate()  # it saves itself, and the same command resumes it
+                wait(waiting, timeout=1)

@@ -1,0 +1,45 @@
+"""In a pretrained model's states a few huge channels would drown the rest, so modules that read them rescale them."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nanofuture.config import Config
+from nanofuture.data.corpus import Corpus
+from nanofuture.objective import Objective
+
+MEASURED_TOKENS = 2**12
+
+
+class Standardised(nn.Module):
+    """mean + std * f((h - mean) / std, ...), with each channel's mean and standard deviation over the states."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, f: nn.Module, width: int) -> None:
+        super().__init__()
+        self.f = f
+        self.register_buffer("mean", torch.zeros(width))  # `measure_states` fills these in
+        self.register_buffer("std", torch.ones(width))
+
+    def forward(self, h: Tensor, *others: Any, **options: Any) -> Tensor:
+        return self.mean + self.std * self.f((h - self.mean) / self.std, *others, **options)
+
+
+def standardised(f: nn.Module, cfg: Config) -> nn.Module:
+    """For a module that maps a state to a state. The states of our own models need no rescaling."""
+    return Standardised(f, cfg.width) if cfg.pretrained else f
+
+
+@torch.no_grad()
+def measure_states(model: Objective, corpus: Corpus) -> None:
+    """Before the first step, on the first batches. A module that --init-from has filled in keeps its values."""
+    if new := [m for m in model.modules() if isinstance(m, Standardised) and not m.mean.any()]:
+        sequences = corpus.first_inputs(model.cfg, MEASURED_TOKENS)[: math.ceil(MEASURED_TOKENS / model.cfg.seq_len)]
+        h = torch.cat([model.lm.states(x[None].to(model.device))["h"][0] for x in sequences])  # (tokens, D)
+        for module in new:
+            module.mean.copy_(h.mean(0))
+            module.std.copy_(h.std(0).clamp(min=1e-3))

@@ -1,0 +1,154 @@
+"""Validation metrics. docs/evaluation.md defines each."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from nanofuture.base.ranks import rank, ranks, summed
+from nanofuture.batch import Batch
+from nanofuture.data.corpus import Corpus
+from nanofuture.data.examples import TaskCorpus
+from nanofuture.fast.compiling import autocast_once, uncompiled, without_cudnn_attention
+from nanofuture.fast.onednn import Packed
+from nanofuture.infer.answers import accuracies
+from nanofuture.infer.decode import Sampler, generate
+from nanofuture.infer.shortlist import narrowed, shortlist_of
+from nanofuture.model import States
+from nanofuture.objective import Objective
+
+HORIZON = 8  # the longest draft that is scored
+SAMPLE_TOKENS = 2**14  # what a method's own `evaluate` sees
+
+
+@contextmanager
+def evaluating(model: Objective) -> Iterator[None]:
+    training = model.training
+    with torch.no_grad(), autocast_once(model), uncompiled(model), without_cudnn_attention(), Packed.shared():
+        model.eval()
+        try:
+            yield
+        finally:
+            model.train(training)
+
+
+def validate(model: Objective, corpus: Corpus, tokens: int = 0, head: str = "ntp") -> dict[str, float]:
+    """Loss and bits per byte over `tokens` of the validation split (0: all of it), then the method's own metrics."""
+    lm, device = model.language_model(head), model.device
+    metrics = {}
+    with evaluating(model):
+        if model.left_to_right:
+            totals = torch.zeros(3, dtype=torch.float64)
+            for batch in corpus.validation(model.cfg, tokens, rank(), ranks()):
+                valid, there = batch.valid(1), batch.to(device)
+                nats = lm.head.score(lm.states(there.inputs)[lm.reads], there.ahead(1))[0].cpu()[valid]
+                size = corpus.tokenizer.lengths[batch.ahead(1)[valid].numpy()].sum()
+                totals += torch.tensor([nats.double().sum().item(), len(nats), size], dtype=torch.float64)
+            total, count, size = summed(totals).tolist()
+            metrics = {"val_loss": total / count, "val_bpb": total / size / math.log(2)}
+            if isinstance(corpus, TaskCorpus):
+                metrics |= accuracies(model, lm, corpus, tokens)
+        most = min(tokens or SAMPLE_TOKENS, SAMPLE_TOKENS) if model.cfg.pretrained else SAMPLE_TOKENS
+        sample = [batch.to(device) for batch in corpus.validation(model.cfg, most)]
+        metrics |= model.evaluate(sample)
+        if model.cfg.freeze:  # val_loss may never move, so this tells which checkpoint is the best
+            metrics["val_objective"] = _objective(model, sample)
+        return metrics
+
+
+def _objective(model: Objective, batches: list[Batch]) -> float:
+    """The loss that `forward` returns."""
+    losses = [tree_leaves(model(batch))[0].item() * len(batch) for batch in batches]
+    return sum(losses) / sum(map(len, batches))
+
+
+def max_attention_logit(model: Objective, corpus: Corpus) -> float:
+    """The largest score before any attention's softmax, over the first 512 positions of a sample of rows."""
+    found = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function is F.scaled_dot_product_attention:
+                q, k = (x.float() for x in args[:2])  # (B, heads, T, C)
+                scores = q @ k.repeat_interleave(q.size(1) // k.size(1), dim=1).mT * q.size(-1) ** -0.5
+                found.append(scores.tril().max().item())
+            return function(*args, **kwargs or {})
+
+    with evaluating(model), Watch():
+        for batch in corpus.validation(model.cfg, SAMPLE_TOKENS):
+            model.lm.states(batch.inputs[:, :512].to(model.device))
+    return max(found, default=0.0)
+
+
+def _likeliest_draft(model: Objective, h: torch.Tensor) -> torch.Tensor:
+    """As in decoding, it is taken from the shortlist, if there is one."""
+    ids, unscored = shortlist_of(model), h.new_zeros(h.shape[:2], dtype=torch.long)
+    if ids is None:
+        return model.lm.head.score(h, unscored)[1]
+    return ids[narrowed(model.lm.head, ids).score(h, unscored)[1]]
+
+
+def _own_guesses(model: Objective, states: States, batch: Batch) -> Iterator[torch.Tensor]:
+    """Each draft's likeliest token, (B, T), when it reads the true next token and after that its own guesses."""
+    tokens = [batch.ahead(1)]
+    for h in model.draft(states, lambda k: tokens[k - 1]):
+        tokens.append(_likeliest_draft(model, h))
+        yield tokens[-1]
+
+
+def draft_on_real_text(model: Objective, corpus: Corpus, tokens: int = 0) -> dict[str, float | list[float]]:
+    """For K = 1..8, a draft that read the true tokens, or its own, against the model itself K positions later."""
+    totals = torch.zeros(HORIZON, 5, dtype=torch.float64)
+    with evaluating(model):
+        for batch in corpus.validation(model.cfg, tokens):
+            batch = batch.to(model.device)
+            states = model.lm.states(batch.inputs)
+            true_nats, true_best = model.lm.head.score(states[model.lm.reads], batch.ahead(1))
+            drafts = zip(range(1, HORIZON + 1), model.draft(states, batch.ahead), _own_guesses(model, states, batch))
+            for k, h, own_best in drafts:
+                nats, best = model.lm.head.score(h, batch.ahead(k + 1))
+                best = best if shortlist_of(model) is None else _likeliest_draft(model, h)
+                valid, later = batch.valid(k + 1), true_best.roll(-k, 1)
+                columns = (valid, best == later, own_best == later, nats, nats - true_nats.roll(-k, 1))
+                totals[k - 1] += torch.stack([column[valid].cpu().double().sum() for column in columns])
+    totals = totals[totals[:, 0] > 0]
+    match, own, rollout, excess = (totals[:, 1:] / totals[:, :1]).T.tolist()
+    averages = {"avg_match": statistics.fmean(match[:4]), "own_avg_match": statistics.fmean(own[:4])} if match else {}
+    return {**averages, "draft_match": match, "own_draft_match": own, "rollout_ce": rollout, "excess_ce": excess}
+
+
+def held_out_prompts(model: Objective, corpus: Corpus, n: int) -> list[list[int]]:
+    """The first quarter of n validation rows, evenly spread."""
+    T = model.cfg.seq_len
+    return [row for b in corpus.validation(model.cfg, n * T) for row in b.tokens[:, : max(T // 4, 1)].tolist()]
+
+
+def accepted_per_step(model: Objective, corpus: Corpus, temperature: float, prompts: int = 16) -> float:
+    """Tokens gained per verifying pass in real decoding, the verifier's own token included."""
+    sampler = Sampler(temperature)
+    budget, steps = min(model.cfg.seq_len // 2, 128), []
+    with evaluating(model):
+        for prompt in held_out_prompts(model, corpus, prompts):
+            made = generate(model, prompt, budget + HORIZON + 2, sampler, HORIZON)
+            ends = [i for i, token in enumerate(made) if token.origin != "drafted"]
+            # The pass over the prompt had no draft, and the budget cuts the last drafts short.
+            steps += [end - start for start, end in itertools.pairwise(ends) if start <= budget]
+    return sum(steps) / len(steps)
+
+
+def latent_health(name: str, latents: list[torch.Tensor]) -> dict[str, float]:
+    """Two signs of collapse in rows (n, D): how many directions they vary in, and how much of them varies at all."""
+    x = torch.cat(latents).cpu().double()
+    variances = torch.linalg.eigvalsh(x.T.cov(correction=0).nan_to_num()).clamp(min=1e-30)
+    rank, spread = (
+        torch.special.entr(variances / variances.sum()).sum().exp(),
+        variances.sum() / x.square().sum(1).mean(),
+    )
+    return {f"{name}_rank": rank.item(), f"{name}_spread": spread.item()}

@@ -1,0 +1,92 @@
+"""Where a model runs: its device, its precision, and its fellow ranks."""
+
+import gc
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nanofuture.base.console import notice
+from nanofuture.config import GPU_SIZES, Config
+from nanofuture.fast.compiling import compile_parts
+from nanofuture.flags import UserError
+from nanofuture.objective import Objective
+
+
+def pick_device(name: str | None) -> torch.device:
+    under_torchrun = "LOCAL_RANK" in os.environ
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # an old driver lists GPUs it cannot start
+    present = {"cuda": gpus, "mps": torch.backends.mps.is_available() and not under_torchrun}
+    name = name or next((kind for kind, count in present.items() if count), "cpu")
+    if name == "cpu":
+        return torch.device(name)
+    kind, _, index = name.partition(":")
+    index = os.environ.get("LOCAL_RANK", index or "0")
+    if not index.isdecimal() or int(index) >= present.get(kind, 0):
+        raise UserError(f"there is no device {kind}:{index} here ({gpus} CUDA devices); try --device cpu")
+    device = torch.device(kind, int(index))
+    if kind == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def machine_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """--device, --dtype and --compile, with the unset ones chosen."""
+    device = pick_device(flags.get("device"))
+    fast = device.type == "cuda" and flags.get("size") in GPU_SIZES
+    bf16 = fast and torch.cuda.is_bf16_supported(including_emulation=False)
+    if fast and flags.get("compile") is None and too_old_for_triton():
+        notice("this GPU is too old for Triton, so --compile is left off")
+        fast = False
+    return {
+        "device": flags.get("device") or device.type,
+        "dtype": flags.get("dtype") or ("bfloat16" if bf16 else "float32"),
+        "compile": fast if flags.get("compile") is None else flags["compile"],
+    }
+
+
+def too_old_for_triton() -> bool:
+    """Of the current GPU. The compiler refuses those before Volta, such as a P100."""
+    return torch.cuda.get_device_capability()[0] < 7
+
+
+def check_compiler(cfg: Config) -> None:
+    if not cfg.compile or cfg.device == "mps":
+        return
+    if cfg.device == "cpu":
+        names = [os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))]
+    else:  # Triton builds its launcher in C
+        cfg.require(
+            not too_old_for_triton(), "this GPU is too old for Triton, which --compile needs; pass --no-compile"
+        )
+        cfg.require(
+            importlib.util.find_spec("triton"), "--compile needs Triton on CUDA; install it, or pass --no-compile"
+        )
+        names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, names)):
+        raise UserError(f"--compile needs a compiler, and {names[0]} was not found; install it, or pass --no-compile")
+
+
+def place(model: Objective) -> None:
+    """Move the model to its device, and compile it if its flags say so. Weights stay in fp32 under bf16."""
+    model.to(pick_device(model.cfg.device), torch.float64 if model.cfg.dtype == "float64" else torch.float32)
+    if model.cfg.compile:
+        compile_parts(model, dynamic=False)
+
+
+@contextmanager
+def process_group(device_name: str | None) -> Iterator[None]:
+    """Joins the other ranks under torchrun; does nothing otherwise, or if already joined."""
+    if "LOCAL_RANK" not in os.environ or dist.is_initialized():
+        yield
+        return
+    dist.init_process_group("cpu:gloo,cuda:nccl" if pick_device(device_name).type == "cuda" else "gloo")
+    yield  # after an error the group is left alone: its other ranks may never arrive
+    gc.collect()  # gloo can abort at exit if a DDP wrapper outlives its group
+    dist.destroy_process_group()

@@ -1,0 +1,216 @@
+"""A run's folder: config.json, the source that trained it, its checkpoints and log.jsonl."""
+
+import itertools
+import json
+import math
+import os
+import platform
+import zipfile
+from dataclasses import MISSING, asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanofuture.base.arguments import in_own_types, plain
+from nanofuture.base.console import listed
+from nanofuture.base.disk import write_atomically
+from nanofuture.data import task_files
+from nanofuture.data.puzzles import built_in
+from nanofuture.data.tokenizer import Tokenizer, kept_in
+from nanofuture.flags import UserError
+from nanofuture.objective import Objective
+from nanofuture.training import provenance
+from nanofuture.training.stored import as_it_behaved
+
+FORMAT = 1
+SCHEDULE = ("steps", "lr", "clip", "warmup", "decay", "warmup_from")  # what may change the updates in mid-run
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        """`path` is the folder, which stands for its latest checkpoint, or any checkpoint in it."""
+        path = Path(path)
+        self.names_a_checkpoint = path.suffix == ".pt" and not path.is_dir()
+        self.folder = path.parent if self.names_a_checkpoint else path
+        self.checkpoint = path if self.names_a_checkpoint else path / "checkpoint.pt"
+        self.config, self.source, self.best, self.log = (
+            self.folder / name for name in ("config.json", "method.py", "best.pt", "log.jsonl")
+        )
+
+    def kept(self, step: int) -> Path:
+        return self.folder / f"checkpoint-{step}.pt"
+
+    @staticmethod
+    def fresh(cls: type[Objective]) -> "RunFolder":
+        for number in itertools.count(RunFolder._last_number(cls) + 1):
+            run = RunFolder(f"runs/{cls.__name__.lower()}-{number}")
+            try:
+                run.folder.mkdir(parents=True)
+                break
+            except FileExistsError:  # another run started at the same moment
+                continue
+        return run
+
+    @staticmethod
+    def latest(cls: type[Objective]) -> "RunFolder":
+        return RunFolder(f"runs/{cls.__name__.lower()}-{max(RunFolder._last_number(cls), 1)}")
+
+    @staticmethod
+    def _last_number(cls: type[Objective]) -> int:
+        endings = (path.name.partition("-")[2] for path in Path("runs").glob(f"{cls.__name__.lower()}-*"))
+        return max((int(ending) for ending in endings if ending.isdecimal()), default=0)
+
+    def occupied(self) -> bool:
+        return any(path.exists() for path in (self.config, self.source, self.checkpoint, self.log))
+
+    def never_trained(self) -> bool:
+        """Whether it was refused or stopped before its first step, so that there is nothing in it to lose."""
+        logged = self.log.exists() and self.log.stat().st_size > 0
+        return self.config.exists() and not logged and not any(self.folder.rglob("*.pt"))
+
+    def describe(self, cls: type[Objective] | None = None) -> dict[str, Any]:
+        """config.json; with `cls`, only if the run is of that objective."""
+        try:
+            info = json.loads(self.config.read_text(encoding="utf-8-sig"))
+            version, objective, script, _ = info["format"], info["objective"], info["script"], info["flags"]["size"]
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise UserError(f"{self.folder} is not a run's folder: it has no config.json") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self.config} is damaged, or is not nanofuture's ({error!r})") from error
+        if version > FORMAT:
+            raise UserError(f"{self.folder} is in run format {version}; upgrade nanofuture to open it")
+        if cls and objective != cls.__name__:
+            above = RunFolder(self.folder.parent)
+            if above.config.exists() and above.describe()["script"] == script:
+                raise UserError(f"{self.folder} holds a {objective}, as one stage of {self.folder.parent}; open that")
+            raise UserError(f"{self.folder} was trained with {objective}, not {cls.__name__}; open it with {script}")
+        flags = as_it_behaved(info["flags"])
+        if "cwd" in info and Path(info["cwd"]) != Path.cwd():  # its relative paths began in another folder
+            for name in ("data", "val_data", "init_from"):
+                if (path := flags.get(name)) and not is_built_in(path) and os.path.exists(Path(info["cwd"], path)):
+                    flags[name] = str(Path(info["cwd"], path))
+        if task_files.stamp(data := str(flags.get("data"))) != info.get("task_stamp"):
+            flags["data"] = task_files.UNCONFIRMED + data
+        if tokenizer := kept_in(self.folder):
+            flags["tokenizer"] = tokenizer
+        return {"changes": []} | info | {"flags": flags}
+
+    def flags(self, cls: type[Objective], at: float = math.inf) -> dict[str, Any]:
+        """The stored flags, with the schedule that held at step `at`, if `cls` still understands them."""
+        config, info = cls.config_class(), self.describe(cls)
+        before = {name: f.metadata.get("before", MISSING) for name, f in config.declared().items()}
+        flags = {name: value for name, value in before.items() if value is not MISSING} | info["flags"]
+        for change in reversed(info["changes"]):
+            if change["step"] > at:
+                flags |= {name: was for name, (was, _) in change["flags"].items() if name in SCHEDULE}
+        flags = config.stored_flags(flags)
+        try:
+            flags = in_own_types(config, flags, stored=True)
+            config(**flags)
+        except UserError as error:
+            way_out = provenance.explanation(self.folder, self.step(), cls)
+            raise UserError(f"the flags of {self.folder} do not suit this script ({error}); {way_out}") from error
+        return flags
+
+    def step(self) -> int:
+        """That of the checkpoint, or 0."""
+        return self.restore(weights=False)["step"] if self.checkpoint.exists() else 0
+
+    def start(self, model: Objective, fingerprint: dict[str, Any], changes: list[dict[str, Any]]) -> None:
+        """Record the flags, the data and the source with which `model` is about to train."""
+        cls, cfg = type(model), model.cfg
+        source = [*provenance.source_files(cls), Path("method.py")][0]
+        own_copy = self.folder.resolve() in source.resolve().parents[:2] and self.config.exists()
+        info = {
+            "format": FORMAT,
+            "objective": cls.__name__,
+            "script": self.describe()["script"] if own_copy else source.name,
+            "flags": asdict(cfg),
+            "changes": changes,
+            "data": fingerprint,
+            "task_stamp": task_files.stamp(cfg.data),
+            "cwd": str(Path.cwd()),
+            "versions": {"python": platform.python_version(), "torch": torch.__version__},
+        }
+        try:
+            text = json.dumps(info, indent=2, default=_storable)
+        except TypeError as error:
+            raise UserError(f"a flag cannot be stored ({error}); use numbers, strings, paths or tuples") from error
+        self.folder.mkdir(parents=True, exist_ok=True)
+        task_files.keep_in(self.folder, cfg.data)
+        Tokenizer(str(cfg.tokenizer)).keep_in(self.folder)
+        write_atomically(self.config, lambda file: file.write(text.encode()))
+        provenance.keep(self.folder, self.step(), model)
+
+    def copy_from(self, parent: "RunFolder", state: dict[str, Any]) -> None:
+        """Begin as a branch: with that checkpoint of `parent`, and its log up to there."""
+        with parent.log.open("rb") as log:
+            write_atomically(self.log, lambda file: file.write(log.read(state["log_size"])))
+        self.save(state, self.checkpoint)
+
+    def append(self, line: dict[str, Any]) -> None:
+        with self.log.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def lines(self) -> list[dict[str, Any]]:
+        """The log's whole lines; for a checkpoint, those up to it."""
+        lines = [json.loads(line) for line in self.log.read_text(encoding="utf-8").split("\n")[:-1]]
+        last = self.step() if self.names_a_checkpoint else math.inf
+        return [line for line in lines if line["step"] <= last]
+
+    def rewind_log(self, size: int) -> None:
+        """Drop what was logged after the checkpoint: those steps are about to run again."""
+        with self.log.open("ab") as file:
+            file.truncate(min(size, file.tell()))
+
+    def save(self, state: dict[str, Any], path: Path) -> None:
+        with self.log.open("ab") as log:
+            os.fsync(log.fileno())
+            state = state | {"format": FORMAT, "log_size": log.tell()}
+        before = torch.serialization.get_crc32_options()
+        torch.serialization.set_crc32_options(True)  # `restore` needs the checksums
+        try:
+            write_atomically(path, lambda file: torch.save(state, file))
+        finally:
+            torch.serialization.set_crc32_options(before)
+
+    def restore(self, weights: bool = True) -> dict[str, Any]:
+        """The checkpoint, if its checksums hold. A caller that reads no tensor can spare theirs with `weights`."""
+        if self.names_a_checkpoint and not self.checkpoint.exists():
+            others = listed(path.name for path in sorted(self.folder.glob("*.pt"))) or "none"
+            raise UserError(f"there is no {self.checkpoint}; that folder has {others}")
+        if not self.checkpoint.exists():
+            raise UserError(f"{self.folder} has no checkpoint yet; train it further with --resume")
+        try:
+            with zipfile.ZipFile(self.checkpoint) as archive:
+                for member in archive.infolist():
+                    if weights or "/data/" not in member.filename:
+                        with archive.open(member) as file:
+                            while file.read(2**20):  # raises at the end if the checksum is wrong; torch never looks
+                                pass
+            return torch.load(self.checkpoint, map_location="cpu", weights_only=True, mmap=True)
+        except (PermissionError, MemoryError):
+            raise
+        except Exception as error:  # damage to a header can surface as almost anything
+            raise UserError(f"{self.checkpoint} is truncated or damaged; copy it again") from error
+
+    def load_weights(self, model: Objective, state: dict[str, Any], allow_changed_code: bool) -> None:
+        """Refuses them if they do not fit, or if the model would compute something else with them than it did."""
+        try:
+            model.load_state_dict(state["model"])
+        except RuntimeError as error:
+            detail = str(error).splitlines()[1].strip().rstrip(".")
+            way_out = provenance.explanation(self.folder, state["step"], *provenance.classes_of(model))
+            raise UserError(f"{self.checkpoint} does not fit this model ({detail}); {way_out}") from error
+        provenance.check(model, self.folder, state, allow_changed_code)
+
+
+def is_built_in(data: str) -> bool:
+    return data == "stdlib" or built_in(data) is not None
+
+
+def _storable(value: Any) -> Any:
+    if (simple := plain(value)) is value:
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return simple

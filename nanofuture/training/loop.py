@@ -1,0 +1,75 @@
+"""What a script's loop asks for: steps, micro-batches, precision and DDP. Nothing here reads a tensor on the host."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from nanofuture.base.ranks import ranks
+from nanofuture.batch import Batch
+from nanofuture.fast.compiling import autocast, tf32
+from nanofuture.flags import UserError
+from nanofuture.training.mistakes import as_loss
+
+
+class Run:
+    """The argument of `Objective.fit`, which describes its methods.
+
+    This one only keeps each step's metrics, in `finished`. Training adds a folder to it, and bench.py instruments.
+    """
+
+    def __init__(
+        self, objective: Any, batches: Callable[[int], Batch], steps: Iterable[int], alone: bool = False
+    ) -> None:
+        """`batches` gives this rank's sequences of a step. `alone` leaves the other ranks out."""
+        self.objective, self.cfg, self.device = objective, objective.cfg, objective.device
+        self.batches, self.planned = batches, steps
+        self.ddp = None
+        if ranks() > 1 and not alone:
+            self.ddp = DistributedDataParallel(objective, gradient_as_bucket_view=True)
+            self.ddp.broadcast_buffers = False  # they are constants; torch 2.11 and 2.13 name the argument differently
+        self.optimizer: Any = None
+        self.under_way: int | None = None
+        self.called = False  # whether `model` ran in this step
+        self.metrics: dict[str, Tensor] = {}  # this step's; their mean over ranks is the whole batch's
+        self.finished: dict[int, dict[str, Tensor]] = {}
+
+    def steps(self, optimizer: Any) -> Iterator[int]:
+        self.optimizer = optimizer
+        for step in self.planned:
+            self.under_way, self.called, self.metrics = step, False, {}
+            yield step
+            if self.under_way is not None:
+                raise UserError(f"step {step} of fit ended without run.finish(step, norm), which logs and saves")
+
+    def micro_batches(self, step: int) -> Iterator[tuple[Batch, float]]:
+        parts = self.batches(step).to(self.device).split(self.cfg.micro_batch)
+        for part in parts:
+            fraction = len(part) * ranks() / self.cfg.batch_size  # DDP divides by the ranks, whose parts may differ
+            # TF32 is for the forward and backward alone: Muon, validation and a checkpoint's logits need all of fp32.
+            with tf32(self.objective), self.ddp.no_sync() if self.ddp and part is not parts[-1] else nullcontext():
+                yield part, fraction
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return autocast(self.objective)
+
+    def model(self, batch: Batch, *args: Any, **options: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        self.called = True
+        return as_loss((self.ddp or self.objective)(batch, *args, **options))
+
+    def record(self, loss: Tensor, terms: dict[str, Any], fraction: float) -> None:
+        loss, terms = as_loss((loss, terms))
+        for name, value in (terms | {"loss": loss}).items():
+            self.metrics[name] = self.metrics.get(name, 0.0) + value.detach() * fraction
+
+    def finish(self, step: int, norm: Tensor | float | None = None) -> None:
+        if step != self.under_way:
+            raise UserError("fit must call run.finish once for each step of: for step in run.steps(optimizer)")
+        if self.ddp and not self.called:
+            raise UserError("under torchrun, fit must call run.model(batch), or each rank would train by itself")
+        if norm is not None:
+            self.metrics["grad_norm"] = torch.as_tensor(norm, device=self.device).detach()
+        self.finished[step], self.under_way = self.metrics, None

@@ -1,0 +1,149 @@
+"""All that runs stored by earlier releases need: the flags that they lack, how they read text, and what they computed.
+
+Shards have had one format, so they need nothing.
+"""
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanofuture.base.arguments import kinds
+from nanofuture.config import CLASSIC, Config
+from nanofuture.data import files, sources, split_names, splits
+from nanofuture.data.opening import RULES, Rules
+from nanofuture.data.sources import Document
+from nanofuture.data.splits import HeldOut, Piece
+from nanofuture.data.tokenizer import pieces
+from nanofuture.flags import UserError
+from nanofuture.model import Transformer
+
+# How a run behaved whose config.json lacks one of the shared flags, where that is not the default.
+BEFORE_THE_FLAG = {"data_rules": 1, "head_dim": None, "norm_eps": 1e-6, "rope_base": 10_000.0} | CLASSIC
+BEFORE_THE_FLAG |= {"pretrained": False, "embed_lr_scale": None}
+RELEASED_LOGITS = [-0.874225, -0.449259, -0.691437, -0.174158]  # what 9b526c8 gives for the model below
+
+
+def as_it_behaved(flags: dict[str, Any]) -> dict[str, Any]:
+    """A run's stored flags, with those that it lacks. 9b526c8 stored `tie="false"` as given, and took it for True."""
+    switches = [f.name for f, kind in kinds(Config) if kind.item is bool and isinstance(flags.get(f.name), str)]
+    if flags["size"] == "pretrained":  # as 0646ccd marked a run that began with a Llama or Qwen3 model
+        flags = flags | {"size": None, "pretrained": True, "embed_lr_scale": 1.0}
+    return BEFORE_THE_FLAG | flags | {name: bool(flags[name]) for name in switches}
+
+
+@torch.no_grad()
+def backbone_is_as_released() -> bool:
+    """Checkpoints from 60a3ebc and 9b526c8 hold no logits to compare with, so a small fixed model stands in."""
+    shape: dict[str, Any] = {name: BEFORE_THE_FLAG[name] for name in ("head_dim", "norm_eps", "rope_base")}
+    with torch.random.fork_rng(devices=[]):
+        lm = Transformer(Config(layers=2, width=16, ffn=16, heads=4, kv_heads=2, vocab_size=4, **shape)).float().eval()
+    for name, p in lm.named_parameters():
+        p.copy_(torch.arange(p.numel(), dtype=torch.float64).add(len(name)).square().sin().view_as(p) / 2)
+    logits = lm(torch.arange(128).square()[None] // 7 % 4)[0, -1]
+    return torch.allclose(logits, logits.new_tensor(RELEASED_LOGITS), atol=1e-4)
+
+
+def how_to_read(cfg: Config) -> dict[str, Any]:
+    """The options of `open_corpus` that give a run the data that it had."""
+    encoding = cfg.encoding
+    try:
+        sources.check_encoding(encoding)
+    except UserError:
+        if "encoding" in cfg.own_flags():  # its script took the name first, such as for a position encoding
+            encoding = "utf-8"
+    if cfg.data_rules == 3:
+        return {"encoding": encoding, "rules": RULES}
+    rules = Rules(  # 9b526c8
+        assign=partial(files.assign, by_name=_by_any_split_word),
+        read=_read_documents,
+        split=_split_if_fair,
+        as_given=lambda train, val, _: itertools.chain(splits.whole(train, "train"), splits.whole(val, "val")),
+        stdlib_val=lambda texts: range(1, len(texts), 50),
+    )
+    if cfg.data_rules == 1 and not cfg.val_data:  # 60a3ebc, which had no --val-data
+        read = partial(_read_documents, plain=(".jl", *sources.TABLES))
+        rules = rules._replace(assign=_every_name_trains, read=read, split=_split_unless_lone)
+    return {"encoding": encoding, "rules": rules}
+
+
+def _every_name_trains(paths: list[Path], _: list[Path]) -> files.Roles:
+    """No name means a split, and a file counts once for each of its names."""
+    found: list[Path] = []
+    for path in paths:
+        found += [] if path.is_dir() else files.find_files(path)
+        for folder, folders, inside in os.walk(path, followlinks=True):
+            folders[:] = filter(files.shown, folders)
+            found += (Path(folder, name) for name in filter(files.shown, inside))
+    return files.Roles(sorted(found, key=lambda file: file.parts), [], [])
+
+
+def _by_any_split_word(paths: split_names.Names) -> split_names.Splits:
+    """The names need not be alike, and a title's first word counts."""
+
+    def split_in(name: str) -> str | None:
+        words = (word.partition(" ")[0] for word in re.split(r"[-._\d]", name.lower()))
+        said = {split_names.WORDS[word] for word in words if word in split_names.WORDS}
+        return said.pop() if len(said) == 1 else None
+
+    for outermost in (0, -1):
+        found: split_names.Splits = {}
+        for file, parts in paths.items():
+            said = [] if file.suffix.lower() in split_names.CODE else [split for split in map(split_in, parts) if split]
+            found[file] = said[outermost] if said else None
+        if split_names.is_split(set(found.values())) and split_names.is_substantial(found):
+            return found
+    return split_names.plainly_held_out(paths)
+
+
+def _read_documents(paths: list[Path], encoding: str, plain: tuple[str, ...] = ()) -> Iterator[Document]:
+    """Marker lines are text, and a table's rows are taken as they parse. The kinds in `plain` hold no records."""
+    for path in paths:
+        if sources.kind(path) in plain or not sources.has_records(path, ["text"], encoding):
+            yield pieces(sources.read_text(path, encoding))
+        else:
+            yield from sources.read_documents([path], encoding=encoding, check_row=lambda *_: None)
+
+
+def _split_if_fair(documents: Callable[[], Iterator[Document]], _: HeldOut) -> Iterator[Piece]:
+    fair, total, count = splits.try_out(_by_document(documents(), capped=True))
+    return _by_document(documents(), capped=True) if fair else _last_tenth(documents(), total, lone=count == 1)
+
+
+def _split_unless_lone(documents: Callable[[], Iterator[Document]], _: HeldOut) -> Iterator[Piece]:
+    """By document, whatever fraction that gives, unless there is only one."""
+    lengths = (sum(map(len, document)) for document in documents())
+    first = list(itertools.islice(filter(None, lengths), 2))
+    return _by_document(documents(), capped=False) if len(first) == 2 else _last_tenth(documents(), sum(first), True)
+
+
+def _by_document(documents: Iterable[Document], capped: bool) -> Iterator[Piece]:
+    """Copies count like any other document. Unless `capped`, one may begin to validate however much already does."""
+    index, sizes = 0, {"train": 0, "val": 0}
+    for document in documents:
+        room = not capped or sizes["val"] <= sizes["train"] / 9
+        split = "val" if index % 50 == 1 and room else "train"
+        for text, last in splits.marking_the_last(document):
+            sizes[split] += len(text)
+            enough = split == "val" and sizes["val"] >= sizes["train"] / 9
+            yield Piece(split, text, last or enough)
+            split = "train" if enough else split
+            index += last
+
+
+def _last_tenth(documents: Iterable[Document], total: int, lone: bool) -> Iterator[Piece]:
+    """Of `total` characters."""
+    left = total * 9 // 10
+    for document in documents:
+        for text, last in splits.marking_the_last(document):
+            train, val = text[:left], text[left:]
+            if train:
+                yield Piece("train", train, last and not lone and not val)
+            if val:
+                yield Piece("val", val, last and not lone)
+            left -= len(train)
