@@ -43,7 +43,7 @@ def check_declarations(cls: type) -> None:
         if isinstance(value, tuple) and any(isinstance(item, Field) for item in value):
             sys.exit(f"error: the line of {cls.__name__}.{name} ends in a comma, which makes it a tuple; delete it")
         if name not in inspect.get_annotations(cls) and (isinstance(value, Field) or not (is_constant or is_method)):
-            sys.exit(f"error: {cls.__name__}.{name} needs an annotation, as in: {name}: float = nf.flag(...)")
+            sys.exit(f"error: {cls.__name__}.{name} needs an annotation, as in `weight: float = 0.5`")
 
 
 def check_value(f: Field[Any], annotation: Any, value: Any) -> None:

@@ -221,14 +221,14 @@ def test_tiktoken_offline(monkeypatch):
         ("a.txt", b"", "no text"),
         ("a.txt", b"Hi.", "too short"),
         ("a.txt", "café au lait".encode("cp1252"), "a.txt is not UTF-8"),
-        ("a.txt", "hello there".encode("utf-16"), "--encoding utf-16,"),
-        ("a.txt.gz", gzip.compress("日本語の文章".encode("utf-16")), "--encoding utf-16,"),
-        ("a.jsonl", "\n{}".encode("utf-16"), "--encoding utf-16,"),
-        ("a.txt", "hello there".encode("utf-16-le"), "--encoding utf-16-le"),
-        ("a.txt", "hello there".encode("utf-16-be"), "--encoding utf-16-be"),
-        ("a.txt", "hello there".encode("utf-32"), "--encoding utf-32"),
-        ("a.txt", "a padded line of a café's menu\0\n".encode(), "has NUL bytes in its text"),
-        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a.png is a binary file"),
+        ("a.txt", "hello there".encode("utf-16"), "--encoding cp1252 or utf-16"),
+        ("a.txt.gz", gzip.compress("日本語の文章".encode("utf-16")), "--encoding cp1252 or utf-16"),
+        ("a.jsonl", "\n{}".encode("utf-16"), "--encoding cp1252 or utf-16"),
+        ("a.txt", "hello there".encode("utf-16-le"), "--encoding cp1252 or utf-16"),
+        ("a.txt", "hello there".encode("utf-16-be"), "--encoding cp1252 or utf-16"),
+        ("a.txt", "hello there".encode("utf-32"), "--encoding cp1252 or utf-16"),
+        ("a.txt", "a padded line of a café's menu\0\n".encode(), "has NUL bytes"),
+        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a.png is not UTF-8"),
         ("a.txt.zst", b"\x28\xb5\x2f\xfd\x00\xa0\x11\x00\x00hi", "long window"),  # one raw block, in a window of 1 GiB
         ("a.csv", b"id,text,label\n1,Good morrow, cousin,\n2,Farewell,x\n", "line 2 has 4 cells"),
         ("a.csv", b"id,text,label\n1,Good morrow\ncousin,x\n", "line 2 has 2 cells"),
@@ -374,7 +374,7 @@ def test_shards_that_change_under_a_run_stop_it(change, tmp_path):
 def test_a_stray_array_does_not_make_text_into_shards(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(json_lines())
     np.save(tmp_path / "embeddings-00001.npy", np.ones(9))
-    assert "embeddings-00001.npy is a binary file, not text" in refusal(NTP, "--data", tmp_path)
+    assert "embeddings-00001.npy is not UTF-8 text" in refusal(NTP, "--data", tmp_path)
 
 
 @pytest.mark.parametrize("error", [MemoryError(), pyarrow.ArrowMemoryError("malloc of size 9 failed")])

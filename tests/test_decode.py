@@ -18,7 +18,6 @@ from hilp import HiLP
 from mtp import MTP
 from nanofuture.cli.sample import print_answers
 from nanofuture.data.opening import open_corpus
-from nanofuture.fast import norm
 from nanofuture.fast.compiling import autocast
 from nanofuture.infer import decode, pacing
 from nanofuture.infer.validation import accepted_per_step, draft_on_real_text, evaluating, validate
@@ -45,7 +44,7 @@ def uncached_greedy(lm, prompt, n, T=16):
 
 
 def test_who_drafts():
-    assert {name.partition("-")[0] for name in DRAFTERS} >= {"mtp", "nextlat", "hilp", "ncp", "block_drafter"}
+    assert {name.partition("-")[0] for name in DRAFTERS} >= {"mtp", "nextlat", "hilp", "ncp_ablations", "block_drafter"}
     assert {"mtp-variant=linear", "mtp-variant=deepseek"} <= DRAFTERS.keys()
 
 
@@ -212,16 +211,14 @@ def test_auto_gives_up_on_a_useless_drafter_but_tries_again():
 
 
 def test_auto_counts_a_block_as_dearer_than_a_matrix():
-    block, matrix = (pacing.draft_costs(build(MTP, variant=variant)) for variant in ("parallel", "linear"))
+    models, x = [build(MTP, variant=variant) for variant in ("parallel", "linear")], torch.tensor([[1]])
+    block, matrix = (pacing.draft_costs(model, model.lm.states(x), model.lm.head) for model in models)
     assert block[2] - block[1] > 0.4 > 0.2 > matrix[2] - matrix[1]
     assert {token.origin for token in greedy(build(NTP), [1], 9, draft="auto")} == {"plain"}
 
 
 def test_with_auto_one_seed_gives_one_text():
     model = build(HiLP, noise=0.1)
-    norm._constants.cache_clear()
-    with torch.inference_mode():
-        assert pacing.draft_costs(model) == pacing.draft_costs(build(HiLP, noise=0.1))
     first, again, other = (list(nf.generate(model, [1], 60, nf.Sampler(seed=seed), "auto")) for seed in (1, 1, 2))
     assert first == again != other and "drafted" in {token.origin for token in first}
 

@@ -275,4 +275,4 @@ def test_main_in_a_notebook(kernel, edited, text, tmp_path, monkeypatch, capsys)
 def test_a_count_may_be_typed_with_an_exponent(words, tmp_path):
     nf.main(OBJECTIVES["ntp"], [*words, "--steps", "1e4", "--stop-at", "1"])
     assert repr(RunFolder(tmp_path / "run").describe()["flags"]["steps"]) == "10000"
-    assert "not a whole number" in refusal(OBJECTIVES["ntp"], *words, "--steps", "1.5")
+    assert "must be a whole number" in refusal(OBJECTIVES["ntp"], *words, "--steps", "1.5")

@@ -12,11 +12,11 @@ import torch
 from block_drafter import BlockDrafter
 from loops import check_terms, every_chunk, expectation, is_target, probabilities, rms, swiglu, token_loss
 from methods import EOT, OBJECTIVES, ROOT, SHAPE, argv, build, refusal, run, same, train, uneven_batch
+from ncp_ablations import NCP
 from top import TOP
 
 import nanofuture as nf
 from nanofuture.training.meter import estimate
-from ncp import NCP
 
 RELEASED = Path(__file__).parent / "released/60a3ebc"
 
@@ -120,7 +120,7 @@ def drafter_for(target, out, **flags):
     [
         *((script, {}) for script in ("ntp", "mtp", "nextlat", "hilp", "top")),
         ("fsp", dict(summary="revlm")),
-        ("ncp", dict(residuals="attnres", concept_size=2, entries=7)),
+        ("ncp_ablations", dict(residuals="attnres", concept_size=2, entries=7)),
     ],
 )
 def test_any_run_gets_a_drafter_that_leaves_it_alone_and_opens_by_itself(script, flags, text, tmp_path, capsys):
@@ -133,7 +133,7 @@ def test_any_run_gets_a_drafter_that_leaves_it_alone_and_opens_by_itself(script,
 
     target = train(OBJECTIVES[script], text, tmp_path / "target", **flags)
     expected = sample(OBJECTIVES[script], "target")
-    model = drafter_for(tmp_path / "target", tmp_path / "drafter", stop_at=2, concept_gate=script == "ncp")
+    model = drafter_for(tmp_path / "target", tmp_path / "drafter", stop_at=2, concept_gate="ncp" in script)
     assert model.cfg.data == text and "differs" not in capsys.readouterr().err
     shutil.rmtree(tmp_path / "target")
     (tmp_path / "drafter").rename(tmp_path / "moved")
@@ -144,7 +144,7 @@ def test_any_run_gets_a_drafter_that_leaves_it_alone_and_opens_by_itself(script,
 
 def test_a_released_run_gets_one_too(text, tmp_path, capsys):
     model = drafter_for(RELEASED / "ncp", tmp_path / "first", data=text, concept_gate=True)
-    assert "ncp.py differs from the source that trained" in capsys.readouterr().err
+    assert "ncp_ablations.py differs from the source that trained" in capsys.readouterr().err
     same(model.lm.state_dict(), nf.load(NCP, RELEASED / "ncp").lm.state_dict(), 0)
     same(drafter_for(tmp_path / "first", tmp_path / "further", lr=0).state_dict(), model.state_dict(), 0)
 

@@ -80,12 +80,11 @@ def test_an_export_matches_ours(script, name, text, tmp_path, request):
 
 
 def identity_rope(lm):
-    for block in lm.blocks:
-        block.attention.cos.fill_(1), block.attention.sin.zero_()
+    lm.blocks[0].attention.angles = lambda positions: nf.rope_angles(0 * positions, 8)
 
 
 def late_rope(lm):
-    lm.blocks[-1].attention.sin[80:] = 0
+    lm.blocks[0].attention.angles = lambda positions: nf.rope_angles(positions.clamp(max=80), 8)
 
 
 ALTERATIONS = {

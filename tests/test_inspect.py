@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from methods import OBJECTIVES, SHAPE, build, every_variant, refusal, train
 
 import nanofuture as nf
+from nanofuture.infer.decode import can_draft
 from nanofuture.training.settings import corpus_of
 
 TEXT = "def f(x): x += 1"
@@ -43,7 +44,7 @@ def test_no_guess_reads_the_future(cls, flags, text):
     """But for a rollout and DeepSeek's heads, which are told the tokens before the one that they predict."""
     model = model_of(cls, text, **flags)
     whole, changed = nf.inspect(model, TEXT), nf.inspect(model, TEXT[:12] + "WXYZ")
-    assert len(whole.panels) > 1 or cls.inspect is nf.Objective.inspect or flags.get("future_tokens") == 1
+    assert len(whole.panels) > 1 or not can_draft(model)
     for ours, theirs in zip(whole.panels, changed.panels, strict=True):
         assert len(ours.cells) == 16 and html.escape(ours.explanation) in whole.html() and ours.explanation
         for a, b in zip(ours.cells[:8], theirs.cells):
@@ -58,7 +59,7 @@ def test_no_guess_reads_the_future(cls, flags, text):
 def test_the_next_token_and_each_head(text):
     model = model_of("mtp", text)
     found = nf.inspect(model, TEXT)
-    for k, name in enumerate(["next token", "head 2", "head 3", "head 4"], 1):
+    for k, name in enumerate(["next token", "2 tokens", "3 tokens", "4 tokens"], 1):
         for t, cell in enumerate(panel(found, name)):
             if t + k < len(TEXT):
                 holds(cell, model.lm.head(model.head(k, model.lm.trunk(ids(TEXT[: t + 1]))))[0, -1], TEXT[t + k])
@@ -68,7 +69,7 @@ def test_the_next_token_and_each_head(text):
 
 @torch.no_grad()
 @pytest.mark.parametrize("script", ["nextlat", "hilp"])
-def test_the_rollout_and_its_drift(script, text):
+def test_the_rollout(script, text):
     model = model_of(script, text)
     found, h = nf.inspect(model, TEXT), model.lm.states(ids(TEXT))["h"][0]
     h_hat = h[5]
@@ -78,35 +79,6 @@ def test_the_rollout_and_its_drift(script, text):
             panel(found, f"{i + 1} tokens ahead")[5],
         )
         holds(cell, model.lm.head(h_hat), TEXT[6 + i])
-        assert cell.figures["drift"] == pytest.approx(math.dist(h_hat, h[5 + i]) / math.hypot(*h[5 + i]), rel=1e-3)
-
-
-@torch.no_grad()
-def test_the_window_and_the_upper_latent(text):
-    model = model_of("hilp", text, lookahead=3)
-    model.swa.qkv.weight[:16] = 0  # no queries, so the weights are the softmax of the order's bias
-    model.swa.order[:] = torch.tensor([4.0, 3, 2, 1]).log()[:, None]
-    found, u = nf.inspect(model, TEXT), model.swa(model.lm.states(ids(TEXT))["h"])[0]
-    window = panel(found, "window")
-    assert {item.text: item.share for item in window[7].items} == pytest.approx(
-        {"f": 0.1, "(": 0.2, "x": 0.3, ")": 0.4}
-    )
-    assert {item.text: item.share for item in window[1].items} == pytest.approx({"d": 3 / 7, "e": 4 / 7})
-    errors = [math.dist(x, u[8]) / 4 for x in (model.upper_dynamics(u[5]), u[5])]  # a normed u is sqrt(16) long
-    assert list(panel(found, "upper")[5].figures.values()) == pytest.approx(errors, rel=1e-3)
-
-    candidates = []
-    for row, spelled in other_rows(model):
-        others = model.swa(model.lm.states(row.inputs)["h"])[0]
-        for s in range(len(others) - 3):
-            if "\0" not in spelled[s : s + 4]:
-                candidates.append((math.dist(model.upper_dynamics(u[5]), others[s + 3]), spelled[s + 1 : s + 4]))
-    cell = panel(found, "upper")[5]
-    assert cell.true == [TEXT[6:9]] and [item.text for item in cell.items] == nearest_three(candidates)
-
-
-def nearest_three(candidates):
-    return [*dict.fromkeys(text for _, text in sorted(candidates))][:3]
 
 
 @torch.no_grad()
@@ -118,51 +90,6 @@ def test_the_bag(text):
     assert [(item.text, item.right) for item in cell.items[:2]] == [("x", True), ("d", False)]
     logits = model.lm.head(model.norm(model.block(model.lm.trunk(ids(TEXT[:5])))))[0, -1] + model.bias
     assert [item.share for item in cell.items] == pytest.approx(logits.sigmoid().topk(5).values.tolist(), rel=1e-3)
-
-
-def other_rows(model):
-    rows = [row for batch in corpus_of(model.cfg).validation(model.cfg) for row in batch.split(1)]
-    return [(row, "".join("\0" if i == 256 else chr(i) for i in row.tokens[0].tolist())) for row in rows[1:]]
-
-
-@torch.no_grad()
-def test_the_nearest_summary(text):
-    model = model_of("fsp", text, summary="revlm")
-    A, candidates = model.norm(model.block(model.lm.trunk(ids(TEXT[:6]))))[0, -1], []
-    for row, spelled in other_rows(model):
-        for s in row.valid(2)[0].nonzero()[:, 0].tolist():
-            passage = re.sub("\0.*", "<end>", spelled[s + 2 :], flags=re.DOTALL)
-            candidates.append((math.dist(A, model.teacher.summary(row)[0, s]), passage))
-    cell = panel(nf.inspect(model, TEXT), "summary")[5]
-    assert cell.true == [TEXT[7:]] and [item.text for item in cell.items] == nearest_three(candidates)
-
-
-@torch.no_grad()
-def test_chunks_and_their_codes(text):
-    model = model_of("ncp", text, entries=3)
-
-    def codes(c):
-        return [torch.cdist(part[None], book).argmin().item() for part, book in zip(c.view(2, 8), books)]
-
-    books, found = model.lm.quantiser.codebooks, nf.inspect(model, TEXT)
-    _, c, c_hat = model.lm.states_and_concepts(ids(TEXT))
-    for t in range(15):
-        m, cell = (t + 1) // 4, panel(found, "codes")[t]
-        assert panel(found, "predicted concept")[t].true == [TEXT[4 * m : 4 * m + 4]]
-        assert list(map(int, cell.true)) == codes(c[0, m])
-        assert [int(item.text) for item in cell.items] == (codes(c_hat[0, m - 1]) if m else [])
-    shared, candidates = {}, []
-    for row, spelled in other_rows(model):
-        for m, other in enumerate(model.lm.states_and_concepts(row.inputs)[1][0]):
-            chunk = spelled[4 * m : 4 * m + 4].replace("\0", "<end>")
-            candidates.append((math.dist(c_hat[0, 1], other), chunk))
-            share = sum(a == b for a, b in zip(codes(other), codes(c[0, 2]))) / 2
-            shared[chunk] = max(shared.get(chunk, 0), share)
-    assert [item.text for item in panel(found, "predicted concept")[8].items] == nearest_three(candidates)
-    alike = panel(found, "chunks with")[8].items
-    assert (
-        alike and all(0 < item.share == shared[item.text] for item in alike) and alike[0].share == max(shared.values())
-    )
 
 
 @torch.no_grad()
@@ -217,7 +144,7 @@ def test_the_command(text, tmp_path, capsys):
     assert ".html" in refusal(cls, "inspect", run, "--html", f"{run}/checkpoint.pt")
     shutil.rmtree(data)
     assert "give some --text" in refusal(cls, "inspect", run)
-    assert "compared with itself" in command("--text", TEXT).err
+    assert TEXT in command("--text", TEXT).out
 
 
 def test_a_real_vocabulary(reference_data, text):

@@ -61,7 +61,7 @@ def test_per_head_accumulates_like_naive_and_the_trunk_runs_backward_once(varian
 def test_the_textbook_backward_gives_the_gradients_of_the_plain_sum(variant):
     model, batch = build(MTP, per_head=False, variant=variant, mtp_weight=0.7), uneven_batch()
     loss, terms = model(batch)
-    found = model.textbook_backward(batch, batch_share=0.25)
+    found = model.textbook_backward(batch, fraction=0.25)
     same(found, (loss, terms))
     same({name: p.grad for name, p in model.named_parameters()}, gradients(model, 0.25 * loss))
     assert not found[0].requires_grad  # or its heads were not freed

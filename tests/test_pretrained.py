@@ -16,10 +16,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 import data
 import nanofuture as nf
 from hilp import HiLP
-from nanofuture.data import hub
 from nanofuture.data.opening import open_corpus
+from nanofuture.extras import hub
 from nanofuture.training.folder import RunFolder
-from ncp import NCP
 from nextlat import NextLat
 from ntp import NTP
 
@@ -273,7 +272,7 @@ def test_pairs_are_learned_to_an_exact_match_with_the_models_tokenizer(kind, tmp
 
 
 def test_ncp_refuses_the_residuals_that_cannot_start_as_the_identity(llama):
-    assert "attnres" in refusal(NCP, "--init-from", llama, "--residuals", "attnres")
+    assert "attnres" in refusal(OBJECTIVES["ncp_ablations"], "--init-from", llama, "--residuals", "attnres")
 
 
 @pytest.mark.slow

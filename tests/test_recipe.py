@@ -1,7 +1,7 @@
 """How a model starts and learns, which defaults follow the width, and that a stored run keeps what it had."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -65,9 +65,8 @@ def test_latent_defaults_are_the_papers_at_1b_and_follow_the_width(script):
 
 def test_linear_heads_weigh_by_the_width_unless_a_task_says_otherwise():
     config = OBJECTIVES["mtp"].config_class()
-    for make in (config, config.sized):
-        assert [make(variant="linear", **flags).mtp_weight for flags in ({"size": "1b"}, {"width": 96})] == [1, 1 / 16]
-        assert make().mtp_weight == 1
+    assert [config(variant="linear", **flags).mtp_weight for flags in ({"size": "1b"}, {"width": 96})] == [1, 1 / 16]
+    assert config().mtp_weight == 1
     assert plan(OBJECTIVES["mtp"], dict(variant="linear", data="star-2-4"))[0].mtp_weight == 1
 
 
@@ -91,11 +90,12 @@ def test_a_computed_default_is_computed_again_and_a_typed_one_is_handed_on(relea
 @pytest.mark.parametrize("script", ["ntp", "hilp", "ncp"])
 def test_the_constructor_applies_the_size(script):
     config = OBJECTIVES[script].config_class()
-    assert (config(size="1b").layers, config("1b").width, config(size="1b", layers=2).layers) == (24, 1536, 2)
-    assert config(size="1b") == config(size="1b") == replace(config(size="1b"))
+    assert (config(size="1b").layers, config(size="1b").width, config(size="1b", layers=2).layers) == (24, 1536, 2)
+    assert config(size="1b") == replace(config(size="1b"))
 
 
 def test_the_order_is_the_script_the_size_the_task_the_starting_model_and_what_was_typed(text, tmp_path, capsys):
+    @dataclass
     class Config(nf.Config):
         seq_len: int = 24
         tau: int = 9
@@ -120,8 +120,9 @@ def test_the_order_is_the_script_the_size_the_task_the_starting_model_and_what_w
 
 
 def test_a_script_may_change_part_of_the_size_that_it_defaults_to():
+    @dataclass
     class Config(nf.Config):
-        size = "small"
-        layers = 2
+        size: str = "small"
+        layers: int = 2
 
     assert (Config().width, Config().layers, Config(size="small").layers) == (384, 2, 6)

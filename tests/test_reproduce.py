@@ -66,7 +66,7 @@ def test_at_equal_flops_every_method_spends_the_baselines_budget_with_its_teache
 def test_an_experiment_runs_and_then_skips_what_is_finished(text, tmp_path, capsys, monkeypatch):
     def in_this_process(trial, *words):  # test_sweep.py starts real ones
         with alone, contextlib.redirect_stdout(io.StringIO()) as printed:
-            nf.main(OBJECTIVES["ncp"], [*words])
+            nf.main(OBJECTIVES["ncp_ablations"], [*words])
         return printed.getvalue()
 
     alone = threading.Lock()

@@ -164,7 +164,7 @@ def test_a_key_follows_the_package_and_what_a_script_imports(text, tmp_path, mon
         path.write_text(path.read_text() + "\nedited = True\n")
         return keys.folder_name(tmp_path / "mine.py", cfg, corpus_of(cfg)) != before
 
-    assert all(changes(package / name) for name in ("model.py", "fast/norm.py", "data/corpus.py"))
+    assert all(changes(package / name) for name in ("model.py", "fast/onednn.py", "data/corpus.py"))
     assert all(changes(tmp_path / name) for name in ("helper.py", "parts/a.py", "run-2026122707/checkpoint.pt"))
     assert not changes(tmp_path / "other.py") and not changes(package / "lab/report.py")
 
@@ -196,15 +196,17 @@ def test_a_run_that_was_trained_further_is_not_taken_for_the_original(sweep):
 
 
 def test_each_script_gets_the_modules_beside_it_and_may_print(sweep):
-    source = (ROOT / "ntp.py").read_text().replace("import nanofuture as nf", "import nanofuture as nf\nimport data")
-    for folder, layers in {"a": 1, "b": 4}.items():
+    source = (ROOT / "ntp.py").read_text()
+    for folder, module, layers in [("a", "shallow", 1), ("b", "deep", 4), ("c", "deep", 2)]:
         Path(folder).mkdir()
-        Path(folder, "data.py").write_text(f"print('imported')\nLAYERS = {layers}")
-        deep = "nf.Transformer(nf.Config(**vars(cfg) | {'layers': data.LAYERS}))"
-        Path(folder, "mine.py").write_text(source.replace("nf.Transformer(cfg)", deep))
+        Path(folder, f"{module}.py").write_text(f"print('imported')\nLAYERS = {layers}")
+        lm = f"nf.Transformer(nf.Config(**vars(cfg) | dict(layers={module}.LAYERS)))"
+        mine = source.replace("nf.Transformer(cfg)", lm).replace("import nanofuture", f"import {module}, nanofuture")
+        Path(folder, "mine.py").write_text(mine)
     shallow, deep = sweep("a/mine.py", "b/mine.py", "--seeds", 1)["rows"]
     assert deep["flops"] - shallow["flops"] == 3 * 12 * 4 * 16 * (6 * (16 * 32 + 16 * 16 + 3 * 16 * 24) + 6 * 16 * 16)
-    assert sys.modules["data"].__file__ == str(ROOT / "data.py")
+    with pytest.raises(SystemExit, match="already has that name"):
+        sweep("b/mine.py", "c/mine.py")
 
     for name, text, cause in [("c.py", source + "(", "c.py, line"), ("d.py", "nf.main(NTP)", "if __name__")]:
         Path(name).write_text(text)

@@ -80,8 +80,8 @@ def _as_trained_on(run: str, data: str, encoding: str | None) -> Corpus | None:
     """`data`, split as the run split it, if it is the run's data: in place, moved, or shards of another length."""
     for info in _lineage(run):
         flags = {name: info["flags"].get(name) for name in (*WHERE_FROM, "data_rules", "tokenizer")}
-        flags |= {"data": data, "encoding": encoding or flags["encoding"] or "utf-8"}
-        cfg = Config(**flags)
+        here: dict[str, Any] = {"data": data, "encoding": encoding or flags["encoding"] or "utf-8"}
+        cfg = Config(**flags | here)
         with suppress(UserError), redirect_stderr(io.StringIO()):  # as yet, this is only a guess
             corpus = corpus_of(cfg)
             ours, theirs = str(corpus.fingerprint["digest"]), info["data"]["digest"]  # each: training, then validation

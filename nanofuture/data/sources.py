@@ -136,8 +136,8 @@ def _read(path: Path, encoding: str, take: Callable[[IO[str]], str]) -> Iterator
 
 def _not_text(where: str | Path, encoding: str) -> UserError:
     return UserError(
-        f"{where} is not {encoding.upper()} text, or has NUL bytes; "
-        "name its encoding, as in --encoding cp1252 or utf-16, or leave it out"
+        f"{where} is not {encoding.upper()} text; name its encoding, as in --encoding cp1252 or utf-16. "
+        "If it is a binary file, or has NUL bytes, leave it out"
     )
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from nanofuture.base.arguments import as_words, flag_parser, in_own_types
+from nanofuture.base.syntax import imports_of, nodes_of
 from nanofuture.config import Config
 from nanofuture.flags import UserError
 from nanofuture.model import Transformer
@@ -28,11 +29,7 @@ def main_class(path: Path | None) -> str | None:
     """The name that a method file hands to `nf.main`, found without running the file."""
     if not (path and path.is_file()):
         return None
-    try:
-        nodes = ast.walk(ast.parse(path.read_bytes(), path))
-    except SyntaxError as error:
-        raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}") from error
-    for call in (node for node in nodes if isinstance(node, ast.Call)):
+    for call in (node for node in nodes_of(path) if isinstance(node, ast.Call)):
         first = [*call.args, *(keyword.value for keyword in call.keywords)][:1]
         if ast.unparse(call.func).rpartition(".")[2] == "main" and first and isinstance(first[0], ast.Name):
             return first[0].id
@@ -124,6 +121,10 @@ def _is_a_runs_copy(path: Path) -> bool:
 @functools.cache
 def objective_in(path: Path) -> type[Objective]:
     """Runs a method file, and returns the class that it hands to `nf.main`."""
+    for name in imports_of(path):  # Python would hand it the module that is already loaded
+        beside, loaded = path.with_name(f"{name}.py"), getattr(sys.modules.get(name), "__file__", None)
+        if loaded and beside.is_file() and Path(loaded).read_bytes() != beside.read_bytes():
+            raise UserError(f"{path} imports {beside}, but {loaded} already has that name; rename one of them")
     spec: Any = importlib.util.spec_from_file_location(f"<{path}>", path)  # a name that no user's module can have
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # as under `python SCRIPT`

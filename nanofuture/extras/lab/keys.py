@@ -1,6 +1,5 @@
 """A run's folder is named for all that decides its log. So experiments share runs, and none is ever stale."""
 
-import ast
 import functools
 import hashlib
 from dataclasses import asdict
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from nanofuture.base.syntax import imports_of
 from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
 from nanofuture.data.opening import open_corpus
@@ -27,22 +27,11 @@ def fingerprint(data: str) -> dict[str, str | int]:
     return open_corpus(data).fingerprint
 
 
-@functools.cache
-def _imports(source: bytes) -> list[str]:
-    names = []
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            names.append(node.module)
-    return [name.partition(".")[0] for name in names]
-
-
 def sources(script: Path) -> str:
     """A digest of the script, of what it imports from its own folder or from our scripts, and of the package."""
     ours, files = shipped(), [script]
     for path in files:  # the list grows as we go
-        for name in _imports(path.read_bytes()) if path.suffix == ".py" else ():
+        for name in imports_of(path) if path.suffix == ".py" else ():
             beside = script.parent / name
             found = [beside.with_suffix(".py") if beside.with_suffix(".py").is_file() else ours.get(name)]
             if beside.is_dir() and name != PACKAGE.name:
