@@ -191,7 +191,7 @@ def test_another_tokenizer_or_size_is_refused(llama, text, tmp_path):
     words = ["--init-from", llama, "--data", text, "--seq-len", 16, "--out", tmp_path / "run"]
     assert "leave --tokenizer out" in refusal(NTP, *words, "--tokenizer", "bytes")
     assert "leave --size out" in refusal(NTP, *words, "--size", "small")
-    assert "--init-from" in refusal(NTP, "--size", "pretrained", "--out", tmp_path / "run")
+    assert "must be one of" in refusal(NTP, "--size", "pretrained", "--out", tmp_path / "run")
 
 
 def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
@@ -254,7 +254,7 @@ def test_sample_eval_and_inspect_open_the_run_and_the_model_itself(script, llama
         assert "return" in capsys.readouterr().out  # one token
         nf.main(cls, ["sample", source, "--prompt", "def f", "--tokens", "5"])
         assert capsys.readouterr().out.startswith("def f")
-    assert losses[0] == pytest.approx(losses[1], abs=0.5) and RunFolder(run).describe()["flags"]["size"] == "pretrained"
+    assert losses[0] == pytest.approx(losses[1], abs=0.5) and RunFolder(run).describe()["flags"]["pretrained"]
 
 
 def test_fsp_trains_its_teacher_with_the_models_tokenizer(llama, text, tmp_path):

@@ -166,7 +166,7 @@ def test_a_key_follows_the_package_and_what_a_script_imports(text, tmp_path, mon
 
     assert all(changes(package / name) for name in ("model.py", "fast/onednn.py", "data/corpus.py"))
     assert all(changes(tmp_path / name) for name in ("helper.py", "parts/a.py", "run-2026122707/checkpoint.pt"))
-    assert not changes(tmp_path / "other.py") and not changes(package / "lab/report.py")
+    assert not changes(tmp_path / "other.py") and not changes(package / "extras/lab/report.py")
 
 
 def test_an_edit_in_mid_sweep_is_not_filed_under_the_old_key(sweep, monkeypatch):
