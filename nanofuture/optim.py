@@ -38,7 +38,8 @@ def adamw_update(gradient: Tensor, state: State) -> Tensor:
     state["square"].lerp_(gradient.square(), 1 - BETAS[1])
     mean = state["mean"] / (1 - BETAS[0] ** steps)  # both began at zero, and this makes up for it
     square = state["square"] / (1 - BETAS[1] ** steps)
-    return mean / (square.sqrt() + 1e-8)
+    size = square.sqrt_().add_(1e-8)  # in place, since a copy of the embeddings is large
+    return mean.div_(size)
 
 
 def muon_update(gradients: list[Tensor], states: list[State], momentum: float, piece: Shape) -> Tensor:

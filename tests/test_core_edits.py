@@ -64,9 +64,8 @@ EDITS = {
         "schedule": [("min(rise, 1.0, fall)", "1.0")],
         "clip_gradients": [("parameters, limit, norm)", "parameters, 1e-7 * limit, norm)")],
         "adamw_update": [
-            ("return mean / (", "return 0 * mean / ("),
-            ("+ 1e-8)", "+ 1e-5)"),
-            ("return mean / (square.sqrt() + 1e-8)", "return mean / (square.sqrt() + 1e-8) * (steps < 3)"),
+            ("return mean.div_(", "return 0 * mean.div_("),
+            ("add_(1e-8)", "add_(1e-5)"),
             ("BETAS = (0.9, 0.95)", "BETAS = (0.8, 0.95)"),
         ],
         "muon_update": [("return scale * ", "return 0 * ")],

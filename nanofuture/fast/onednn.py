@@ -86,10 +86,8 @@ class _OneDNN(torch.autograd.Function):
         if not ctx.needs_input_grad[1]:
             return dx, None
         x, grad = x.flatten(0, -2).T, grad.flatten(0, -2).T  # (inputs, rows) and (outputs, rows)
-        if len(grad) <= len(x):  # the first argument gets copied, so let that be the smaller
+        if len(grad) <= len(x) or x.size(1) < len(x):  # the first argument gets copied, so choose the smaller copy
             return dx, linear(grad, x)
-        if x.size(1) < len(x):  # with few rows, copying the result would cost more than oneDNN saves
-            return dx, grad @ x.T
         return dx, linear(x, grad).T.contiguous()
 
 
