@@ -48,8 +48,8 @@ IDF_TOKENS_PER_ID = 500  # and on at most this many for each token in the vocabu
 @dataclass
 class Config(nf.Config):
     summary: Literal["bow", "revlm"] = nf.flag("bow", "a bag of words, or a reverse model's state")
-    tau: int = nf.flag(12, "the bag holds x_{t+2} to x_{t+tau}", least=2)
-    plain_sum: bool = nf.flag(False, "for bow: no idf, and no division by tau-1; path-star turns this on")
+    tau: int = nf.flag(12, "the bag holds x_{t+2} to x_{t+tau}", least=2, needs={"summary": ["bow"]})
+    plain_sum: bool = nf.flag(False, "no idf, and no division by tau-1, as on path-star", needs={"summary": ["bow"]})
     summary_weight: float = nf.flag(1.0, "weight of the summary loss")
     head_lr: float | None = nf.flag(None, "peak learning rate of the auxiliary head; unset: --lr")
     teacher: str | None = nf.flag(

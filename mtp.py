@@ -38,12 +38,14 @@ import nanofuture as nf
 
 @dataclass
 class Config(nf.Config):
-    future_tokens: int = nf.flag(4, "n, counting the next token; skip ignores it", least=1)
+    future_tokens: int = nf.flag(
+        4, "n, counting the next token", least=1, needs={"variant": ["parallel", "linear", "deepseek"]}
+    )
     variant: Literal["parallel", "linear", "deepseek", "skip"] = nf.flag("parallel", "the kind of head")
     per_head: bool = nf.flag(True, "run each head's backward straight after its forward; less memory, same gradient")
     mtp_weight: float = nf.flag(None, "lambda; unset: 0.3 for deepseek, D / 1536 for linear, else 1")
     head_lr: float | None = nf.flag(None, "peak learning rate of the extra heads; unset: --lr")
-    tau: int = nf.flag(12, "skip's farthest offset", least=2)
+    tau: int = nf.flag(12, "the farthest offset", least=2, needs={"variant": ["skip"]})
     scale_weight: bool = nf.flag(True, "an unset lambda for linear is D / 1536; else 1", inherited=False, before=False)
 
     def __post_init__(self) -> None:

@@ -45,7 +45,9 @@ import nanofuture as nf
 class Config(nf.Config):
     horizon: int = nf.flag(1, "d, the depth of the rollout", least=1)
     combine: Literal["glu_cross", "concat", "mlp"] = nf.flag("glu_cross", "how f reads h and e; mlp is the original")
-    multiplier: int = nf.flag(2, "m: f's SwiGLU is m times as wide as its input", least=1)
+    multiplier: int = nf.flag(
+        2, "m: f's SwiGLU is m times as wide as its input", least=1, needs={"combine": ["glu_cross", "concat"]}
+    )
     latent_lr: float = nf.flag(None, "peak learning rate of f; unset: 1e-3 sqrt(1536 / D)")
     ntp_weight: float = nf.flag(1.0, "weight of the next-token loss")
     latent_weight: float = nf.flag(None, "weight of the SmoothL1 between predicted and true states; unset: 10 D / 1536")

@@ -117,7 +117,8 @@ class Batch:
 
     def reversed(self) -> "Batch":
         """The same sequences, right to left."""
-        return Batch(self.tokens.flip(1), self.document.flip(1), self.scored.flip(1), self.seeds)
+        labels = None if self.labels is None else self.labels.flip(1)
+        return Batch(self.tokens.flip(1), self.document.flip(1), self.scored.flip(1), self.seeds, labels)
 
     def to(self, device: torch.device | str) -> "Batch":
         tokens, document, scored = (_send(x, device) for x in (self.tokens, self.document, self.scored))

@@ -42,6 +42,7 @@ SIZES: dict[str, dict[str, Any]] = {
     ),
 }  # fmt: skip
 GPU_SIZES = ("124m", "350m", "1b")
+MUON, FROZEN = {"optimizer": ["muon"]}, {"freeze": [True]}  # what some flags need
 
 
 @dataclass(kw_only=True)
@@ -50,9 +51,10 @@ class Config:
     size: Literal["tiny", "small", "124m", "350m", "1b"] | None = flag("tiny", "the shape, batch and schedule")
     out: str | None = flag(None, "the run's folder; unset: a fresh one under runs/")
     seed: int = flag(0, "for the weights and the order of the data", most=2**63 - 1)
+    seed_each_step: bool = flag(True, hidden=True, before=False)  # so that torch's noise, such as dropout, resumes
     resume: bool = flag(False, "continue the run in --out, or else this objective's latest under runs/")
     stop_at: int | None = flag(None, "save and exit at this step, keeping the schedule of --steps", least=1)
-    branch: str | None = flag(None, "continue from this checkpoint in a new folder; --steps, --lr, --decay may change")
+    branch: str | None = flag(None, "continue from this checkpoint in a new folder, with another schedule or weights")
     allow_changed_code: bool = flag(False, "--resume or --init-from a run whose model now computes something else")
 
     # The data.
@@ -86,22 +88,24 @@ class Config:
     batch_size: int = flag(8, "sequences per optimizer step, over all ranks", least=1)
     optimizer: Literal["adamw", "muon"] = flag("muon", "with muon, embeddings and vectors stay on AdamW")
     lr: float = flag(1.3e-2, "peak learning rate")
-    embed_lr_scale: float | None = flag(None, "untied embeddings learn at this multiple of --lr; unset: sqrt(D)", 1e-9)
+    embed_lr_scale: float | None = flag(
+        None, "embeddings learn at this multiple of --lr; unset: sqrt(D)", least=1e-9, needs={"tie": [False]}
+    )
     added_lr: float | None = flag(None, "of what the objective adds, unless the script has a flag for it; unset: --lr")
     warmup: float = flag(0.03, "fraction of the steps over which the learning rate rises", most=1)
     warmup_from: float = flag(0.0, least=-math.inf, hidden=True)  # the warm-up's first step; extending a run moves it
     decay: float = flag(0.8, "fraction of the steps over which it falls to zero", most=1)
     weight_decay: float = flag(0.1, "on matrices and embeddings")
     clip: float = flag(1.0, "largest gradient norm; 0 for no limit")
-    split_qkv: bool = flag(True, "Muon takes the queries', keys' and values' weights as separate matrices")
-    muon_momentum: float = flag(0.9, "how slowly Muon's running mean of the gradient forgets", most=1)
+    split_qkv: bool = flag(True, "Muon takes q's, k's and v's weights as separate matrices", needs=MUON)
+    muon_momentum: float = flag(0.9, "how slowly Muon's running mean of the gradient forgets", most=1, needs=MUON)
 
     # Starting from a trained model.
     init_from: str | None = flag(None, "start from a run, or from a Llama or Qwen3 model's Hub name or folder")
     pretrained: bool = flag(False, hidden=True)  # the weights came from a Llama or Qwen3 model, which has no --size
     freeze: bool = flag(False, "train only what the objective adds to the backbone")
-    draft_vocab: int = flag(4096, "with --freeze: train and draft over this many commonest tokens; 0 for all")
-    state_cache: float = flag(4.0, "with --freeze: the most GB of the backbone's states that are kept for reuse")
+    draft_vocab: int = flag(4096, "train and draft over this many commonest tokens; 0 for all", needs=FROZEN)
+    state_cache: float = flag(4.0, "the most GB of the backbone's states that are kept for reuse", needs=FROZEN)
 
     # The device and its memory.
     device: str | None = flag(None, "cuda, cuda:N, mps or cpu; unset: the first of these present")

@@ -19,13 +19,16 @@ def flag(
     inherited: bool = True,
     hidden: bool = False,
     before: Any = MISSING,
+    needs: dict[str, list[Any]] | None = None,
 ) -> Any:
     """A dataclass field with its line for --help, and a number's range.
 
     --init-from takes it over if it is `inherited`. A `hidden` one is stored with a run, but cannot be typed. `before`
-    is its value in runs that were stored before it existed, if that is not the default.
+    is its value in runs that were stored before it existed, if that is not the default. It is refused unless each flag
+    in `needs` has one of the values listed there, as in needs={"variant": ["skip"]}.
     """
     metadata = {"help": help, "least": least, "most": most, "inherited": inherited, "hidden": hidden, "before": before}
+    metadata["needs"] = needs or {}
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)

@@ -1,7 +1,7 @@
 """From gradients to new weights: clipping, the learning-rate schedule, AdamW, and Muon, an optimizer for matrices."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -76,46 +76,63 @@ def descend(p: Tensor, update: Tensor, lr: float, decay: float) -> None:
     p.sub_(update, alpha=lr)
 
 
+class Recipe(NamedTuple):
+    """How one parameter learns."""
+
+    lr: float  # at its peak
+    decay: float
+    piece: Shape | None  # the shape in which Muon takes it; None for AdamW
+    source: str  # where `lr` comes from: "lr", "added_lr" or "aux_lr"
+
+
+def recipes(model: Any) -> dict[Tensor, Recipe]:
+    """For each parameter of an Objective that trains. With --optimizer muon, its linear layers' matrices take Muon."""
+    cfg = model.cfg
+    modules, lm, backbone = list(model.modules()), set(model.lm.parameters()), set(backbone_of(model.lm))
+    embeddings = {m.weight for m in modules if isinstance(m, nn.Embedding | Unembedding)}
+    untied = {m.embed.weight for m in modules if isinstance(m, Transformer) and not cfg.tie}
+    linears = [m.weight for m in modules if isinstance(m, nn.Linear) and not isinstance(m, Unembedding)]
+    pieces = {weight: (weight.size(0), weight.size(1)) for weight in linears}
+    for m in modules:
+        if isinstance(m, Attention) and cfg.split_qkv:  # q, k and v have gradients of very different sizes
+            pieces[m.qkv.weight] = (m.heads[1] * m.head_dim, m.qkv.in_features)  # the size of k
+
+    found = {}
+    for p in (p for p in model.parameters() if p.requires_grad):
+        source, lr = "lr", cfg.lr
+        if p not in backbone and cfg.added_lr is not None:
+            source, lr = "added_lr", cfg.added_lr
+        if p not in lm and model.aux_lr is not None:
+            source, lr = "aux_lr", model.aux_lr
+        decay = cfg.weight_decay if p in pieces or p in embeddings else 0.0
+        if p in untied:  # their entries start sqrt(D) times as large as a matrix's, so their steps must be too
+            scale = cfg.embed_lr_scale or cfg.width**0.5
+            lr *= scale
+            decay /= scale  # a step takes away lr * decay of each weight, which stays as it was
+        found[p] = Recipe(lr, decay, pieces.get(p) if cfg.optimizer == "muon" else None, source)
+    return found
+
+
 class Optimizer:
-    """AdamW for an Objective. With --optimizer muon, the matrices of its linear layers take Muon instead."""
+    """Updates each parameter of an Objective by its recipe."""
 
     def __init__(self, model: Any) -> None:
-        self.cfg = cfg = model.cfg
-        modules, lm, backbone = list(model.modules()), set(model.lm.parameters()), set(backbone_of(model.lm))
-        embeddings = {m.weight for m in modules if isinstance(m, nn.Embedding | Unembedding)}
-        untied = {m.embed.weight for m in modules if isinstance(m, Transformer) and not cfg.tie}
-        # Each matrix, and the shape of the pieces in which Muon takes it.
-        linears = [m.weight for m in modules if isinstance(m, nn.Linear) and not isinstance(m, Unembedding)]
-        matrices = {weight: (weight.size(0), weight.size(1)) for weight in linears}
-        for m in modules:
-            if isinstance(m, Attention) and cfg.split_qkv:  # q, k and v have gradients of very different sizes
-                matrices[m.qkv.weight] = (m.heads[1] * m.head_dim, m.qkv.in_features)  # the size of k
-
+        self.cfg = model.cfg
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.state: dict[str, State] = {}
-        # Parameters' names, by their peak learning rate, their weight decay and, if they take Muon, a piece's shape.
-        self.groups: dict[tuple[float, float, Shape | None], list[str]] = defaultdict(list)
+        self.groups: dict[Recipe, list[str]] = defaultdict(list)  # the names of the parameters that share each
+        recipe_of = recipes(model)
         for name, p in self.parameters.items():
-            lr = cfg.lr if p in backbone or cfg.added_lr is None else cfg.added_lr
-            if p not in lm and model.aux_lr is not None:
-                lr = model.aux_lr
-            decay = cfg.weight_decay if p in matrices or p in embeddings else 0.0
-            if p in untied:  # their entries start sqrt(D) times as large as a matrix's, so their steps must be too
-                scale = cfg.embed_lr_scale or cfg.width**0.5
-                lr *= scale
-                decay /= scale  # a step takes away lr * decay of each weight, which stays as it was
+            self.groups[recipe_of[p]].append(name)
             self.state[name] = {"mean": torch.zeros_like(p)}
-            if cfg.optimizer == "muon" and p in matrices:
-                self.groups[lr, decay, matrices[p]].append(name)
-            else:
-                self.groups[lr, decay, None].append(name)
+            if not recipe_of[p].piece:
                 self.state[name] |= {"square": torch.zeros_like(p), "steps": p.new_zeros((), dtype=torch.float32)}
 
     @torch.no_grad()
     def step(self, lr_scale: float = 1.0) -> None:
         """Update the weights. `lr_scale` is what `schedule` gives: a fraction of the peak learning rates."""
-        self.lr = self.cfg.lr * lr_scale  # the backbone's, for the log
-        for (peak, decay, piece), group in self.groups.items():
+        self.lr_scale = lr_scale  # for the log
+        for (peak, decay, piece, _), group in self.groups.items():
             names = [name for name in group if self.parameters[name].grad is not None]
             params, states = [self.parameters[name] for name in names], [self.state[name] for name in names]
             if names and piece:

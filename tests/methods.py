@@ -1,5 +1,6 @@
 """Finds every method file and every variant of it, so that a seventh file inherits the shared checks."""
 
+import contextlib
 import importlib
 import importlib.util
 import os
@@ -18,7 +19,7 @@ import torch
 
 import nanofuture as nf
 from nanofuture.flags import spelled
-from nanofuture.training.scripts import main_class
+from nanofuture.training.scripts import Script, main_class
 
 ROOT = Path(__file__).parent.parent
 sys.path.append(str(ROOT / "examples"))  # for the tests that run under torchrun
@@ -36,7 +37,16 @@ MORE = {
     "jtp": [dict(horizon=3)],
 }
 NEEDS = {"BlockDrafter": dict(target_script="ntp.py")}  # the flags without which a class does not start
-PATHS = {path.stem: path for path in [*sorted(ROOT.glob("*.py")), *sorted(ROOT.glob("examples/*.py"))]}
+COMMANDS = ("data", "bench", "reproduce")
+
+
+def _is_ours(path):
+    """A user's scratch scripts lie in the same folders, and must not be imported."""
+    with contextlib.suppress(nf.UserError):
+        return path.stem in (*COMMANDS, "claims", "topics", "countdown", "plain_loop") or bool(Script.of(str(path)))
+
+
+PATHS = {p.stem: p for p in [*sorted(ROOT.glob("*.py")), *sorted(ROOT.glob("examples/*.py"))] if _is_ours(p)}
 
 
 def needs(cls):
@@ -52,10 +62,9 @@ def trains_its_lm(model):
 
 
 def _objectives():
-    for path in PATHS.values():
-        for name, value in vars(importlib.import_module(path.stem)).items():
-            if isinstance(value, type) and issubclass(value, nf.Objective) and main_class(path) == name:
-                yield path.stem, value
+    for script, path in PATHS.items():
+        if name := main_class(path):
+            yield script, getattr(importlib.import_module(script), name)
 
 
 def _variants(script, cls):

@@ -217,8 +217,8 @@ def test_a_teacher_from_other_data_must_be_asked_for(text, tmp_path):
     train(fsp.FSP, text, tmp_path / "a", summary="revlm")
     flags = dict(summary="revlm", teacher=tmp_path / "a/teacher")
     with pytest.raises(nf.UserError, match="--teacher-from-other-data"):
-        train(fsp.FSP, __file__, tmp_path / "b", **flags)
-    train(fsp.FSP, __file__, tmp_path / "b", **flags, teacher_from_other_data=True)
+        train(fsp.FSP, ROOT / "README.md", tmp_path / "b", **flags)
+    train(fsp.FSP, ROOT / "README.md", tmp_path / "b", **flags, teacher_from_other_data=True)
     train(fsp.FSP, text, tmp_path / "c", **flags)
 
 

@@ -130,7 +130,7 @@ def test_the_manuals_lines_put_hilp_on_a_hugging_face_model_under_trainer(tmp_pa
 
 
 def test_no_script_or_command_imports_another():
-    for path in ROOT.glob("*.py"):
+    for path in (path for path in PATHS.values() if path.parent == ROOT):
         others = PATHS.keys() - {"claims"}  # which is reproduce.py's list of experiments
         assert not {name.partition(".")[0] for name in imported(path)} & others, path
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from loops import check_terms, every_chunk, probabilities, rms, token_loss
-from methods import EOT, build, gradients, needs_packages, same, train, uneven_batch
+from methods import EOT, ROOT, build, gradients, needs_packages, same, train, uneven_batch
 from ncp_ablations import NCP
 
 import nanofuture as nf
@@ -189,7 +189,7 @@ def test_adaptation(text, tmp_path):
     base, counts = train(NCP, text, tmp_path / "base", residuals="irc").state_dict(), {}
     for adapt in ("vq", "lora", "full"):
         out = str(tmp_path / adapt)
-        flags = dict(init_from=str(tmp_path / "base"), adapt=adapt, data=__file__, steps=4, device="cpu")
+        flags = dict(init_from=str(tmp_path / "base"), adapt=adapt, data=str(ROOT / "README.md"), steps=4, device="cpu")
         nf.train(NCP, **flags, out=out, stop_at=2)
         model = nf.train(NCP, **flags, out=out, resume=True)
         same(nf.load(NCP, out).state_dict(), model.state_dict(), 0)

@@ -334,4 +334,4 @@ def test_help_explains_every_flag(cls, capsys):
     text = capsys.readouterr().out
     assert sys.modules[cls.__module__].__doc__.splitlines()[0] in text
     hidden = [name for name in cls.config_class().declared() if spelled(name) not in text]
-    assert hidden == ["data_rules", "first_batch", "warmup_from", "pretrained"]
+    assert hidden == ["seed_each_step", "data_rules", "first_batch", "warmup_from", "pretrained"]

@@ -111,8 +111,15 @@ def _add_flag(group: Any, f: Field[Any], kind: Kind) -> None:
     elif kind.item is bool:
         how = {"action": argparse.BooleanOptionalAction}
     label = "tiny" if any(f.name in size for size in SIZES.values()) else "default"
-    text = f.metadata.get("help", "") + ("" if default is None else f" ({label}: {default})")
+    text = (f"with {needed(f)}: " if needed(f) else "") + f.metadata.get("help", "")
+    text += "" if default is None else f" ({label}: {default})"
     group.add_argument(spelled(f.name), default=argparse.SUPPRESS, help=text.replace("%", "%%"), **how)
+
+
+def needed(f: Field[Any]) -> str:
+    """The flags without which this one has no effect, as they would be typed."""
+    needs = f.metadata.get("needs", {})
+    return " and ".join(" or ".join(" ".join(as_words({name: x})) for x in values) for name, values in needs.items())
 
 
 class _Joined(argparse.Action):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -25,11 +26,25 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
             os.fsync(file.fileno())
         temporary.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save wraps a failed write in the latter
-        temporary.unlink(missing_ok=True)
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise UserError(
             f"could not write {path} ({cause}); any earlier one is intact: free space, then retry"
         ) from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def link_atomically(source: Path, path: Path) -> None:
+    """Give a file that is never changed in place a second name. It takes no more room, if the disk has hard links."""
+    temporary = path.with_name(path.name + ".tmp")
+    try:
+        temporary.unlink(missing_ok=True)
+        temporary.hardlink_to(source)
+        temporary.replace(path)
+        temporary.unlink(missing_ok=True)  # renaming does nothing if both were already names of one file
+    except OSError:
+        with source.open("rb") as original:
+            write_atomically(path, lambda file: shutil.copyfileobj(original, file))
 
 
 @contextmanager
@@ -48,9 +63,10 @@ def sole_writer(folder: Path) -> Iterator[None]:
         yield
 
 
-def is_empty(folder: Path) -> bool:
-    """Or absent. The top of a mounted disk has a lost+found."""
-    return not folder.exists() or (folder.is_dir() and all(p.name in (LOCK, "lost+found") for p in folder.iterdir()))
+def is_empty(folder: Path, *leftovers: str) -> bool:
+    """Or absent. The top of a mounted disk has a lost+found, and a folder that a Mac has shown has a .DS_Store."""
+    ignored = (LOCK, "lost+found", ".DS_Store", *leftovers)
+    return not folder.exists() or (folder.is_dir() and all(path.name in ignored for path in folder.iterdir()))
 
 
 def as_json(value: Any) -> str:

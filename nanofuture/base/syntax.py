@@ -1,6 +1,8 @@
 """What can be learned about a Python file without running it."""
 
 import ast
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 from nanofuture.flags import UserError
@@ -9,16 +11,41 @@ from nanofuture.flags import UserError
 def nodes_of(path: Path) -> list[ast.AST]:
     try:
         return list(ast.walk(ast.parse(path.read_bytes(), path)))
-    except SyntaxError as error:
-        raise UserError(f"{error.filename or path}, line {error.lineno}: {error.msg}") from error
+    except (SyntaxError, ValueError) as error:  # the second is for a NUL byte
+        raise UserError(f"{path}, line {getattr(error, 'lineno', 1)}: {error.args[0]}") from error
 
 
 def imports_of(path: Path) -> list[str]:
-    """The top-level modules that it imports, wherever in the file."""
+    """The top-level modules that it imports, wherever in the file. One with a syntax error is read line by line."""
+    try:
+        nodes = nodes_of(path)
+    except UserError:
+        nodes = []
+        for line in path.read_bytes().splitlines():
+            with suppress(SyntaxError, ValueError):
+                nodes += ast.parse(line.strip()).body if b"import " in line else []
     names = []
-    for node in nodes_of(path):
+    for node in nodes:
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             names.append(node.module)
     return [name.partition(".")[0] for name in names]
+
+
+def with_its_neighbours(path: Path) -> list[Path]:
+    """The file, and those in its folder that it imports, directly or through each other."""
+    files = [path]
+    for file in files:  # the list grows as we go
+        for name in set(imports_of(file)) - {"nanofuture"}:
+            found = [path.with_name(f"{name}.py"), *sorted(path.with_name(name).rglob("*.py"))]
+            files += [other for other in found if other.is_file() and other not in files]
+    return files
+
+
+def check_neighbours(path: Path) -> None:
+    """Python would hand it a module that is already loaded, in place of the one of that name beside it."""
+    for name in imports_of(path):
+        beside, loaded = path.with_name(f"{name}.py"), Path(getattr(sys.modules.get(name), "__file__", None) or "")
+        if loaded.is_file() and beside.is_file() and loaded.read_bytes() != beside.read_bytes():
+            raise UserError(f"{path} imports {beside}, but {loaded} already has that name; rename one of them")

@@ -6,6 +6,7 @@ import pkgutil
 import re
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from nanofuture.base.arguments import Parser, flag_parser
@@ -23,6 +24,7 @@ from nanofuture.training.loading import progress
 from nanofuture.training.mistakes import is_frozen
 from nanofuture.training.scripts import shipped
 from nanofuture.training.settings import corpus_of, is_smoke_test
+from nanofuture.training.space import checkpoint_bytes, most_checkpoints
 from nanofuture.training.starting import train
 
 COMMANDS = {  # each is imported only when it is asked for
@@ -102,8 +104,10 @@ def _train(cls: type[Objective], argv: list[str]) -> None:
         prepare = command("fineweb-edu", *data, "--max-tokens", SUGGESTED_TOKENS, script="data")
         real = cls.config_class()(size=cfg.size)
         steps = SUGGESTED_TOKENS // (real.batch_size * real.seq_len)
+        checkpoints = checkpoint_bytes(model) * most_checkpoints(replace(real, steps=steps), 0)
         notice(
-            f"This was a smoke test on the built-in corpus. For one pass over real text (under 10 GB of disk):\n"
+            f"This was a smoke test on the built-in corpus. One pass over real text needs about 7 GB of disk for the "
+            f"data, and {checkpoints / 1e9:.0f} GB for checkpoints:\n"
             f"  {prepare}\n  {command('--size', cfg.size, '--data', 'data/fineweb', '--steps', steps)}"
         )
         return

@@ -32,14 +32,12 @@ def identity(path: Path) -> Hashable:
 
 def is_output(folder: Path) -> bool:
     """Whether it is one of our runs, or a runs/ in which we keep runs, tables and figures."""
-    if folder.name == "runs" and (
-        any(folder.rglob("*.png")) or any(map(_describes_a_run, folder.rglob("config.json")))
-    ):
+    if folder.name == "runs" and (any(folder.rglob("*.png")) or any(map(describes_a_run, folder.rglob("config.json")))):
         return True
-    return _describes_a_run(folder / "config.json")
+    return describes_a_run(folder / "config.json")
 
 
-def _describes_a_run(path: Path) -> bool:
+def describes_a_run(path: Path) -> bool:
     try:
         return json.loads(path.read_bytes()).keys() >= {"format", "objective", "script", "flags"}
     except (OSError, ValueError, AttributeError):

@@ -5,7 +5,6 @@ A task's file is code. It runs when the user names it, and never merely because 
 
 import hashlib
 import inspect
-import re
 import runpy
 import sys
 from contextlib import suppress
@@ -14,6 +13,7 @@ from pathlib import Path
 from numpy.random import RandomState
 
 from nanofuture.base.disk import write_atomically
+from nanofuture.base.syntax import check_neighbours, imports_of, with_its_neighbours
 from nanofuture.config import Config
 from nanofuture.data.puzzles import built_in
 from nanofuture.data.task import Task
@@ -25,12 +25,10 @@ _instances: dict[str, Task] = {}  # a flag can hold only a name
 
 
 def is_task_file(data: str) -> bool:
-    """Without running it. Any other Python file is text to train on."""
+    """Whether it imports nanofuture, itself or through a module beside it. Any other file is text, and never runs."""
     if not data.endswith(".py") or not Path(data).is_file():
         return False
-    source = Path(data).read_bytes()
-    ours = re.search(rb"(?m)^(\xef\xbb\xbf)?(import|from) .*\bnanofuture\b", source)  # other libraries have a Task too
-    return bool(ours and re.search(rb"(?m)^class \w+\([^)]*\bTask\b", source))
+    return any("nanofuture" in imports_of(file) for file in with_its_neighbours(Path(data)))
 
 
 def names_a_task(data: str) -> bool:
@@ -60,16 +58,20 @@ def find_task(data: str) -> Task | None:
 
 def _task_in(path: Path) -> Task:
     """The file's one instance of a Task, or else one of its last class."""
-    sys.path.insert(0, folder := str(path.resolve().parent))  # for the modules beside it
+    check_neighbours(path)
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.insert(0, folder)  # for the modules beside it, which `example` may import later
     try:
         names = runpy.run_path(str(path), run_name="task").values()
     except SyntaxError as error:
         raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}") from error
-    finally:
-        sys.path.remove(folder)
     instances = [x for x in names if isinstance(x, Task)]
     classes = [x for x in names if isinstance(x, type) and issubclass(x, Task) and x.__module__ == "task"]
-    Config.require(len(instances) < 2 and classes, f"{path} must define one task: a subclass of nf.Task")
+    Config.require(
+        len(instances) == 1 or (classes and not instances),
+        f"{path} imports nanofuture, so it must define one task: a subclass of nf.Task; to train on its text, "
+        "copy it to a .txt file",
+    )
     if instances:
         return instances[0]
     try:

@@ -35,19 +35,42 @@ def autocast_once(model: Any) -> Iterator[None]:
             p.requires_grad_(False)
 
 
-@contextmanager
-def tf32(model: Any) -> Iterator[None]:
+def tf32(model: Any) -> AbstractContextManager[Any]:
     """On CUDA, an fp32 model's matrix products use tensor cores, which round their inputs to 10 bits of mantissa."""
-    if model.device.type != "cuda" or model.cfg.dtype in ("bfloat16", "float64"):
-        yield
-        return
+    in_fp32 = model.cfg.dtype not in ("bfloat16", "float64")
+    return _allowing_tf32(True) if model.device.type == "cuda" and in_fp32 else nullcontext()
+
+
+@contextmanager
+def _allowing_tf32(allowed: bool) -> Iterator[None]:
     # torch raises an error when its old and new names for this disagree. Reading the new and writing the old is safe.
     matmul = torch.backends.cuda.matmul
-    before, matmul.allow_tf32 = matmul.fp32_precision == "tf32", True
+    before, matmul.allow_tf32 = matmul.fp32_precision == "tf32", allowed
     try:
         yield
     finally:
         matmul.allow_tf32 = before
+
+
+@contextmanager
+def exactly(model: Any) -> Iterator[None]:
+    """For a check: in eval mode and full precision, whatever a script has set, and with no trace left afterwards."""
+    device, modes = model.device, {module: module.training for module in model.modules()}
+    with (
+        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        _allowing_tf32(False) if device.type == "cuda" else nullcontext(),
+        without_cudnn_attention(),
+        uncompiled(model),
+    ):
+        try:
+            model.eval()
+            yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
 
 
 @contextmanager

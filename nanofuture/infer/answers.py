@@ -11,6 +11,7 @@ from nanofuture.batch import Batch
 from nanofuture.data.examples import TaskCorpus
 from nanofuture.data.task import Example
 from nanofuture.flags import UserError
+from nanofuture.infer.checks import for_decoding
 from nanofuture.infer.decode import can_draft
 from nanofuture.model import Cache, LanguageModel
 from nanofuture.objective import Objective
@@ -47,7 +48,7 @@ def by_position(model: Objective, lm: LanguageModel, corpus: TaskCorpus, tokens:
 def predictions(model: Objective, lm: LanguageModel, corpus: TaskCorpus, batch: Batch) -> Iterator[Tensor]:
     """The model's tokens in the place of `batch.targets`, (B, T+1); then, if it has them, its dynamics model's."""
     if not corpus.task.aligned:
-        yield _written(lm, batch, corpus.task.temperature, corpus.tokenizer.eot)
+        yield _written(for_decoding(model, lm), batch, corpus.task.temperature, corpus.tokenizer.eot)
         return
     states = lm.states(batch.inputs)
     yield torch.cat([batch.tokens[:, :1], lm.head.score(states[lm.reads], batch.inputs)[1]], dim=1)

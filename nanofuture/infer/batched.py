@@ -11,6 +11,7 @@ import torch
 
 from nanofuture.fast.onednn import Packed
 from nanofuture.flags import UserError
+from nanofuture.infer.checks import for_decoding
 from nanofuture.infer.decode import Sampler, as_ids, context_length, decoding, to_host
 from nanofuture.model import Cache
 from nanofuture.objective import Objective
@@ -69,7 +70,7 @@ def batches(model: Objective, lengths: dict[int, int]) -> Iterator[list[int]]:
 def _decode(
     model: Objective, head: str, rows: list[int], contexts: list[list[int]], capacity: int, add: Callable
 ) -> None:
-    lm, T = model.language_model(head), context_length(model.cfg)
+    lm, T = for_decoding(model, model.language_model(head)), context_length(model.cfg)
     device, cache = lm.head.weight.device, Cache(capacity)
     going, n = set(rows), min(len(contexts[i]) for i in rows)  # the next pass reads up to position n
     while going:

@@ -17,6 +17,7 @@ from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.fast.compiling import uncompiled, without_cudnn_attention
 from nanofuture.fast.onednn import Packed
 from nanofuture.flags import UserError
+from nanofuture.infer.checks import for_decoding
 from nanofuture.infer.pacing import LONGEST, Pacer, draft_costs
 from nanofuture.infer.shortlist import narrowed, shortlist_of
 from nanofuture.model import Cache, States
@@ -203,7 +204,7 @@ def generate(
     `confidence`. `prompt` is text or ids, and an empty one starts a document. A long prompt keeps its end, and a full
     context keeps its later half.
     """
-    lm, T = model.language_model(head), context_length(model.cfg)
+    lm, T = for_decoding(model, model.language_model(head), takes_back=bool(draft)), context_length(model.cfg)
     context, device = as_ids(model, prompt)[-T:], lm.head.weight.device
     cache, kind, pacer = Cache(min(T, len(context) + tokens)), device.type, None
     drafter = Drafter(model, sampler, LONGEST if draft == "auto" else draft, confidence, cache.capacity)

@@ -5,8 +5,10 @@ import importlib.util
 import os
 import shutil
 import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -71,6 +73,10 @@ def check_compiler(cfg: Config) -> None:
         names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, names)):
         raise UserError(f"--compile needs a compiler, and {names[0]} was not found; install it, or pass --no-compile")
+    # Both compilers build a Python extension. macOS keeps the header elsewhere, and always has it.
+    folders = [sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix")]
+    if sys.platform != "darwin" and not any(Path(folder, "Python.h").is_file() for folder in folders):
+        raise UserError("--compile needs Python.h; install your Python's headers (python3-dev), or pass --no-compile")
 
 
 def place(model: Objective) -> None:

@@ -14,8 +14,9 @@ import torch
 
 from nanofuture.base.arguments import in_own_types, plain
 from nanofuture.base.console import listed
-from nanofuture.base.disk import write_atomically
+from nanofuture.base.disk import is_empty, link_atomically, write_atomically
 from nanofuture.data import task_files
+from nanofuture.data.files import describes_a_run
 from nanofuture.data.puzzles import built_in
 from nanofuture.data.tokenizer import Tokenizer, kept_in
 from nanofuture.flags import UserError
@@ -24,7 +25,8 @@ from nanofuture.training import provenance
 from nanofuture.training.stored import as_it_behaved
 
 FORMAT = 1
-SCHEDULE = ("steps", "lr", "clip", "warmup", "decay", "warmup_from")  # what may change the updates in mid-run
+# What may change the updates in mid-run, besides some of a script's own flags.
+SCHEDULE = ("steps", "lr", "clip", "warmup", "decay", "warmup_from", "added_lr", "embed_lr_scale")
 
 
 class RunFolder:
@@ -62,7 +64,12 @@ class RunFolder:
         return max((int(ending) for ending in endings if ending.isdecimal()), default=0)
 
     def occupied(self) -> bool:
-        return any(path.exists() for path in (self.config, self.source, self.checkpoint, self.log))
+        """Whether it holds a run. A folder that holds anything else is refused, since training would write over it."""
+        if is_empty(self.folder, "config.json.tmp"):
+            return False
+        if not (describes_a_run(self.config) or (self.checkpoint.exists() and self.log.exists())):
+            raise UserError(f"{self.folder} is not empty, and holds no run; choose another --out")
+        return True
 
     def never_trained(self) -> bool:
         """Whether it was refused or stopped before its first step, so that there is nothing in it to lose."""
@@ -91,7 +98,8 @@ class RunFolder:
                 if (path := flags.get(name)) and not is_built_in(path) and os.path.exists(Path(info["cwd"], path)):
                     flags[name] = str(Path(info["cwd"], path))
         if task_files.stamp(data := str(flags.get("data"))) != info.get("task_stamp"):
-            flags["data"] = task_files.UNCONFIRMED + data
+            # With no stamp, the run read that file as text. A final slash keeps it so, and still names the file.
+            flags["data"] = task_files.UNCONFIRMED + data if info.get("task_stamp") else data + "/"
         if tokenizer := kept_in(self.folder):
             flags["tokenizer"] = tokenizer
         return {"changes": []} | info | {"flags": flags}
@@ -103,7 +111,9 @@ class RunFolder:
         flags = {name: value for name, value in before.items() if value is not MISSING} | info["flags"]
         for change in reversed(info["changes"]):
             if change["step"] > at:
-                flags |= {name: was for name, (was, _) in change["flags"].items() if name in SCHEDULE}
+                flags |= {
+                    name: was for name, (was, _) in change["flags"].items() if name in (*SCHEDULE, *config.own_flags())
+                }
         flags = config.stored_flags(flags)
         try:
             flags = in_own_types(config, flags, stored=True)
@@ -138,16 +148,18 @@ class RunFolder:
         except TypeError as error:
             raise UserError(f"a flag cannot be stored ({error}); use numbers, strings, paths or tuples") from error
         self.folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(
+            self.config, lambda file: file.write(text.encode())
+        )  # first, since it marks the folder as a run
         task_files.keep_in(self.folder, cfg.data)
         Tokenizer(str(cfg.tokenizer)).keep_in(self.folder)
-        write_atomically(self.config, lambda file: file.write(text.encode()))
         provenance.keep(self.folder, self.step(), model)
 
     def copy_from(self, parent: "RunFolder", state: dict[str, Any]) -> None:
         """Begin as a branch: with that checkpoint of `parent`, and its log up to there."""
         with parent.log.open("rb") as log:
             write_atomically(self.log, lambda file: file.write(log.read(state["log_size"])))
-        self.save(state, self.checkpoint)
+        self.save(state | {"copies": []})
 
     def append(self, line: dict[str, Any]) -> None:
         with self.log.open("a", encoding="utf-8") as file:
@@ -164,16 +176,23 @@ class RunFolder:
         with self.log.open("ab") as file:
             file.truncate(min(size, file.tell()))
 
-    def save(self, state: dict[str, Any], path: Path) -> None:
+    def save(self, state: dict[str, Any]) -> None:
+        """Write checkpoint.pt, and give it the further names in state["copies"]."""
         with self.log.open("ab") as log:
             os.fsync(log.fileno())
             state = state | {"format": FORMAT, "log_size": log.tell()}
         before = torch.serialization.get_crc32_options()
         torch.serialization.set_crc32_options(True)  # `restore` needs the checksums
         try:
-            write_atomically(path, lambda file: torch.save(state, file))
+            write_atomically(self.checkpoint, lambda file: torch.save(state, file))
         finally:
             torch.serialization.set_crc32_options(before)
+        self.make_copies(state)
+
+    def make_copies(self, state: dict[str, Any]) -> None:
+        """Resuming calls this too, so that a kill or a full disk in the middle of a save loses none of them."""
+        for name in state.get("copies", ()):
+            link_atomically(self.checkpoint, self.folder / Path(name).name)
 
     def restore(self, weights: bool = True) -> dict[str, Any]:
         """The checkpoint, if its checksums hold. A caller that reads no tensor can spare theirs with `weights`."""

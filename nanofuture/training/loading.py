@@ -1,5 +1,7 @@
 """Trained weights, for a command or for --init-from: those of a run, or of a pretrained model."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from types import ModuleType
@@ -8,10 +10,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from nanofuture.base.arguments import in_own_types
 from nanofuture.base.console import listed
 from nanofuture.config import Config
 from nanofuture.data.tokenizer import is_hub_name
 from nanofuture.flags import UserError
+from nanofuture.infer.checks import check_causality
+from nanofuture.model import Transformer
 from nanofuture.objective import Objective
 from nanofuture.training import provenance
 from nanofuture.training.folder import RunFolder
@@ -55,12 +60,14 @@ def load(cls: type[M], folder: str | Path, allow_changed_code: bool = False) -> 
         flags = FINE_TUNING | _pretrained().flags_of(str(folder))
         flags |= config.init_defaults("ntp.py", flags) | {"freeze": False} | ON_THE_CPU
         start_from(model := _built(cls, config(**flags)), str(folder))
+        check_causality(model)
         return model.eval()
     run = RunFolder(folder)
     run.describe(cls)  # so that a folder which is no run is told so
     state = run.restore()
     model = _built(cls, config(**run.flags(cls, at=state["step"] - 1) | ON_THE_CPU))
     run.load_weights(model, state, allow_changed_code)
+    check_causality(model)
     return model.eval()
 
 
@@ -106,7 +113,34 @@ def start_from(model: Objective, source: str) -> None:
             ours[name].copy_(theirs[name])
         elif name.startswith("lm."):
             raise UserError(f"--init-from {source} has another shape: {name} is {there} there and {here} here")
-    provenance.check_parent(model, parent.folder, state, objective)
+    provenance.check_parent(model, parent.folder, state, objective, _as_stored(model, parent, theirs, needed == in_lm))
+
+
+def _as_stored(model: Objective, parent: RunFolder, weights: dict[str, Tensor], whole: bool) -> Iterator[Objective]:
+    """The models that may be the parent's, as today's code computes it. Typed flags must not pass for changed code."""
+    cls, info = type(model), parent.describe()
+    own = [name for name in model.cfg.own_flags() if name in info["flags"] and info["objective"] == cls.__name__]
+    stored = in_own_types(type(model.cfg), {name: info["flags"][name] for name in own}, stored=True)
+    shared = {name: value for name, value in info["flags"].items() if name in Config.declared()}
+    shared = in_own_types(Config, shared, stored=True) | ON_THE_CPU | {"freeze": False}
+    if model.cfg.seq_len >= shared["seq_len"]:  # mostly it is this one, and nothing needs building
+        yield model
+    twin: Any
+    with suppress(UserError):  # this script's own flags may not suit the parent's
+        twin = _built(cls, type(model.cfg)(**asdict(model.cfg) | stored | shared))
+        yield _filled(twin, weights)
+    if not whole:  # this script adds parts to the backbone, which need not leave it as it was
+        with torch.random.fork_rng(devices=[]):
+            twin = Objective(Config(**shared))
+            twin.lm = Transformer(twin.cfg)
+        yield _filled(twin, weights)
+
+
+def _filled(model: Objective, weights: dict[str, Tensor]) -> Objective:
+    for name, ours in _by_plain_name(model.state_dict()).items():
+        if name in weights and weights[name].shape == ours.shape:
+            ours.copy_(weights[name])
+    return model
 
 
 def _by_plain_name(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -9,14 +9,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from nanofuture.base.arguments import needed
 from nanofuture.batch import Batch
-from nanofuture.config import Config
+from nanofuture.config import SIZES, Config
 from nanofuture.data.corpus import Corpus
 from nanofuture.fast.compiling import uncompiled
 from nanofuture.fast.onednn import accelerate
-from nanofuture.flags import UserError
+from nanofuture.flags import UserError, spelled
 from nanofuture.model import backbone_of
 from nanofuture.objective import Objective
+from nanofuture.optim import recipes
 
 SAMPLED_BATCHES = 32  # in which a loss must find a target
 T = TypeVar("T")
@@ -83,6 +85,20 @@ def check_targets(model: Objective, corpus: Corpus) -> None:
         if not any(corpus.batch(cfg, step).valid(k, prompt).any() for step in range(SAMPLED_BATCHES)):
             where = f"the context, --seq-len {cfg.seq_len}" if k > cfg.seq_len else f"every example in {cfg.data}"
             raise UserError(f"a loss has no target: it needs the token {k} ahead, beyond {where}; look less far ahead")
+
+
+def check_typed_flags(model: Objective, typed: dict[str, Any]) -> None:
+    """Refuse a flag that would have no effect, unless it only repeats its default."""
+    cfg, sources = model.cfg, {recipe.source for recipe in recipes(model).values()}
+    defaults = {name: f.default for name, f in cfg.declared().items()} | SIZES.get(str(cfg.size), {})
+    for name in (name for name, value in typed.items() if value not in (None, defaults[name])):
+        f = cfg.declared()[name]
+        if any(getattr(cfg, other) not in values for other, values in f.metadata.get("needs", {}).items()):
+            raise UserError(f"{spelled(name)} has no effect without {needed(f)}; leave it out")
+        if name in ("lr", "added_lr") and name not in sources:
+            own = [spelled(other) for other in cfg.own_flags() if other.endswith("_lr")] if "aux_lr" in sources else []
+            others = [*map(spelled, sorted(sources - {"aux_lr"})), *own]
+            raise UserError(f"{spelled(name)} applies to no parameter that trains here; use {' or '.join(others)}")
 
 
 def as_loss(result: Any) -> tuple[Tensor, dict[str, Tensor]]:

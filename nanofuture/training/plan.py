@@ -1,6 +1,7 @@
 """From the flags that were typed to the run that they mean, with everything refused that should be."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from nanofuture.base.console import need, notice
@@ -72,6 +73,10 @@ def _run_to_resume(typed: dict[str, Any]) -> RunFolder | None:
         return None
     if not typed.get("resume"):
         raise UserError(f"{run.folder} already holds a run; continue it with --resume, or choose another --out")
+    if typed.get("branch") and run.checkpoint.exists():  # the command that began a branch may be run again
+        began = run.describe()["flags"].get("branch")
+        if not began or Path(began).resolve() != Path(typed["branch"]).resolve():
+            raise UserError(f"{run.folder} holds a run that --branch would replace; branch into another --out")
     if not run.checkpoint.exists():
         resuming.check_nothing_is_lost(run)
         if not run.describe()["flags"].get("branch"):

@@ -8,6 +8,7 @@ import inspect
 import linecache
 import shutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,17 @@ import torch
 from torch import Tensor
 
 from nanofuture.base.console import listed, notice
-from nanofuture.fast.compiling import uncompiled
+from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.fast.compiling import exactly
 from nanofuture.flags import UserError
 from nanofuture.model import LanguageModel, Transformer
 from nanofuture.objective import Objective
-from nanofuture.training.stored import backbone_is_as_released
+from nanofuture.training.stored import backbone_is_as_released, is_as_released
 
 PACKAGE = Path(__file__).parents[1]
 SAMPLE_TOKENS = 256  # the most that the model reads for its sample of logits
-# Of the logits' size. Rounding differs more between kinds of device, since a GPU may multiply in TF32.
-TOLERANCE, TOLERANCE_ACROSS_DEVICES = 1e-4, 1e-2
+# Of the logits' size. Rounding differs more between kinds of device, and earlier releases may have used TF32 on a GPU.
+TOLERANCE, LOOSE_TOLERANCE = 1e-4, 1e-2
 
 
 def package_files(package: Path) -> dict[str, bytes]:
@@ -109,33 +111,31 @@ def explanation(folder: Path, step: int, *classes: type) -> str:
     return f"{cause}. To use the run's own source, put `python {script}` in place of this script"
 
 
-@torch.no_grad()
-def sample_of_logits(model: Objective, eot: int) -> dict[str, Any]:
+def sample_of_logits(model: Objective, tokenizer: Tokenizer) -> dict[str, Any]:
     """For a checkpoint: a few logits of its model, on random tokens."""
     T = min(model.cfg.seq_len, SAMPLE_TOKENS)
-    tokens = torch.randint(eot + 1, (1, T), generator=torch.Generator().manual_seed(0))
-    tokens[0, T // 2] = eot  # a script may treat documents apart
-    return {"tokens": tokens, "logits": _logits(model, tokens), "device": model.device.type}
+    tokens = torch.randint(tokenizer.size, (1, T), generator=torch.Generator().manual_seed(0))
+    tokens[0, T // 2] = tokenizer.eot  # a script may treat documents apart
+    return {"tokens": tokens, "logits": _logits(model, tokens), "device": model.device.type, "exact": True}
 
 
-@torch.no_grad()
 def _logits(model: Objective, tokens: Tensor) -> Tensor:
-    lm, device = model.lm, model.device
-    modes = {module: module.training for module in lm.modules()}
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type), uncompiled(model):
-        h = lm.eval().states(tokens.to(device))[lm.reads][0]  # (T, D)
+    lm = model.lm
+    with exactly(model):
+        h = lm.states(tokens.to(model.device))[lm.reads][0]  # (T, D)
         logits = lm.head(h[-1 - torch.arange(0, len(h), max(len(h) // 8, 1))])  # about 8 positions
-    for module, training in modes.items():
-        module.training = training
     return logits[:, :: max(logits.size(1) // 128, 1)].float().cpu().clone()
 
 
-def _computes_the_same(model: Objective, checkpoint: dict[str, Any]) -> bool:
+def _computes_the_same(model: Objective, folder: Path, checkpoint: dict[str, Any]) -> bool:
     if "sample" not in checkpoint:
         return backbone_is_as_released()
-    sample = checkpoint["sample"]
-    tolerance = TOLERANCE if sample["device"] == model.device.type else TOLERANCE_ACROSS_DEVICES
-    return bool((_logits(model, sample["tokens"]) - sample["logits"]).norm() <= tolerance * sample["logits"].norm())
+    sample, kept = checkpoint["sample"], own_script(folder, checkpoint["step"]).parent / PACKAGE.name / "model.py"
+    if not sample.get("exact") and is_as_released(kept) and not backbone_is_as_released():
+        return False  # 0646ccd drew its tokens below end-of-text's id, so they may all be the same
+    alike = sample["device"] == model.device.type and (sample.get("exact") or sample["device"] == "cpu")
+    difference = _logits(model, sample["tokens"]) - sample["logits"]
+    return bool(difference.norm() <= (TOLERANCE if alike else LOOSE_TOLERANCE) * sample["logits"].norm())
 
 
 def _object_to(folder: Path, step: int, allowed: bool, *classes: type) -> None:
@@ -148,24 +148,26 @@ def _object_to(folder: Path, step: int, allowed: bool, *classes: type) -> None:
 def check(model: Objective, folder: Path, checkpoint: dict[str, Any], allow_changed_code: bool) -> None:
     """For a model that has loaded this checkpoint of the run in `folder`."""
     step, classes = checkpoint["step"], classes_of(model)
-    if not _computes_the_same(model, checkpoint):
+    if not _computes_the_same(model, folder, checkpoint):
         _object_to(folder, step, allow_changed_code, *classes)
     for name in changed_files(folder, step, scripts(*classes)):  # its losses or its drafts may differ
         notice(f"{name} differs from the source that trained this run; that was {own_script(folder, step)}")
 
 
-def check_parent(model: Objective, folder: Path, checkpoint: dict[str, Any], objective: str) -> None:
-    """For --init-from a run of `objective`: weights that fit may have been trained with other mathematics."""
+def check_parent(
+    model: Objective, folder: Path, checkpoint: dict[str, Any], objective: str, as_stored: Iterable[Objective]
+) -> None:
+    """For --init-from a run of `objective`. Some model of `as_stored` must compute what that run did."""
     made_by, step = classes_of(model)[1], checkpoint["step"]
     if issubclass(made_by, Objective) and objective not in (made_by.__name__, type(model).__name__):
         raise UserError(
             f"{folder} is a run of {objective}, but its script's model is {made_by.__name__}'s; "
             "if it is a stage of another run, name that run"
         )
-    if "sample" not in checkpoint or changed_files(folder, step, RUNNING):  # else only flags or a script can differ
-        fits = "sample" not in checkpoint or checkpoint["sample"]["tokens"].size(1) <= model.cfg.seq_len
-        if fits and not _computes_the_same(model, checkpoint):
-            _object_to(folder, step, model.cfg.allow_changed_code)
+    if not any(_computes_the_same(parent, folder, checkpoint) for parent in as_stored):
+        _object_to(
+            folder, step, model.cfg.allow_changed_code, *classes_of(model) if type(model).__name__ == objective else ()
+        )
     kept = [path.read_bytes().splitlines() for path in own_script(folder, step).parent.glob("*.py")]
     for path in source_files(made_by):
         if kept and path.is_file() and path.read_bytes().splitlines() not in kept:

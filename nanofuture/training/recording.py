@@ -1,12 +1,12 @@
 """What happens around each step of a run with a folder: logging, validation and saving."""
 
 import math
+import re
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,12 +14,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from nanofuture.base.console import Diverged, notice
+from nanofuture.base.disk import link_atomically
 from nanofuture.base.ranks import from_first_rank, rank, ranks, summed
 from nanofuture.batch import Batch
-from nanofuture.data.corpus import Corpus
+from nanofuture.data.corpus import Corpus, hashed
 from nanofuture.flags import UserError
 from nanofuture.infer.validation import validate
 from nanofuture.objective import Objective
+from nanofuture.optim import Optimizer
 from nanofuture.training.folder import RunFolder
 from nanofuture.training.interrupts import deferred_signals
 from nanofuture.training.loop import Run
@@ -36,6 +38,7 @@ class StoredRun(Run):
         if rank() == 0:
             self.folder.rewind_log(state["log_size"])
         self.done = self.saved = state["step"]  # steps finished, and steps in the checkpoint
+        self.branched = state.get("branched", False)
         self.validated = 0  # the latest step at which this process validated
         self.last = min(cfg.stop_at or cfg.steps, cfg.steps)
         self.stored_optimizer, self.earlier_seconds = state.get("optimizer"), state["seconds"]
@@ -56,7 +59,8 @@ class StoredRun(Run):
         if best["eval_tokens"] == cfg.eval_tokens or self.done == self.last:
             return _ranked(best["scores"])
         if rank() == 0:
-            self.folder.best.replace(self.folder.kept(best["step"]))
+            link_atomically(self.folder.best, self.folder.kept(best["step"]))
+            self.folder.best.unlink()
         return [math.inf]
 
     def carry_out(self) -> None:
@@ -68,7 +72,8 @@ class StoredRun(Run):
         if cfg.pretrained and cfg.init_from and not is_frozen(model) and self.done == 0:
             notice(f"before training: val_loss {validate(model, self.corpus, cfg.eval_tokens)['val_loss']:.4f}")
         self.started = time.perf_counter() - self.earlier_seconds
-        with deferred_signals() as self.signals, _bar(self.done, cfg.steps) as self.bar, self._board() as self.board:
+        self.board = self._board()
+        with deferred_signals() as self.signals, _bar(self.done, cfg.steps) as self.bar:
             model.fit(self)
             began = self.optimizer is not None and self.done > 0
             cfg.require(began, "fit took no step; it needs `for step in run.steps(optimizer)` and `run.finish`")
@@ -93,7 +98,15 @@ class StoredRun(Run):
                     f"resume it with {own_script(self.folder.folder, self.done)}, or start anew with --init-from"
                 ) from error
             self.stored_optimizer = None
-        return super().steps(optimizer)
+        self.optimizer, cfg = optimizer, self.cfg
+        if self.done < self.last:
+            notice(_who_learns_how(self.objective, optimizer))
+        if self.branched:  # the model that it starts from may stay its best
+            self._save(best=self._if_best(validate(self.objective, self.corpus, cfg.eval_tokens)))
+        for step in super().steps(optimizer):
+            if cfg.seed_each_step:
+                torch.manual_seed(hashed(cfg.seed, cfg.first_batch + step, rank()))
+            yield step
 
     def finish(self, step: int, norm: Tensor | float | None = None) -> None:
         super().finish(step, norm)
@@ -110,21 +123,26 @@ class StoredRun(Run):
             self._log(_learning_rate(self.optimizer) | metrics)
             terms = [name for name in metrics if name not in ("loss", "grad_norm")] or list(metrics)[:1]
             self.bar.set_postfix_str(" ".join(f"{name} {metrics[name]:.3f}" for name in terms), refresh=self.done == 1)
-        copies, best = [self.folder.kept(self.done)] if keeping else [], {}
+        best = None
         if self._due(cfg.eval_every):
             scores = validate(self.objective, self.corpus, cfg.eval_tokens)
             self._log(scores)
             notice(f"step {self.done}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items()))
             self.validated = self.done
-            scores = from_first_rank({name: float(x) for name, x in scores.items() if _is_a_score(name)})
-            if scores and _ranked(scores) < self.best:
-                self.best, best = _ranked(scores), {"scores": scores, "eval_tokens": cfg.eval_tokens}
-                copies.append(self.folder.best)
-        if saving or copies:
-            self._save(copies, best)
+            best = self._if_best(scores)
+        if saving or best:
+            self._save(keeping, best)
         if stopping and self.done < cfg.steps:
             notice(f"stopped at step {self.done} and saved; continue with --resume --out {cfg.out}")
             raise SystemExit(128 + (self.signals[0] if self.signals else signal.SIGTERM))
+
+    def _if_best(self, metrics: dict[str, float]) -> dict[str, Any] | None:
+        """What best.pt says of itself, if these are the best scores so far."""
+        scores = from_first_rank({name: float(x) for name, x in metrics.items() if _is_a_score(name)})
+        if not (scores and _ranked(scores) < self.best):
+            return None
+        self.best = _ranked(scores)
+        return {"scores": scores, "eval_tokens": self.cfg.eval_tokens}
 
     def _due(self, every: int) -> bool:
         return self.done == self.cfg.steps or (every > 0 and self.done % every == 0)
@@ -149,34 +167,24 @@ class StoredRun(Run):
             line = {"step": self.done, "tokens": tokens, "seconds": seconds} | metrics
             self.folder.append(line)
             if self.board:
-                _plot(self.board, line)
+                self.board.plot([line])
 
-    def _board(self) -> AbstractContextManager[Any]:
-        """TensorBoard's writer, if it is asked for. It starts from the log, so that the two always agree."""
+    def _board(self) -> Any:
         if not self.cfg.tensorboard or rank() > 0:
-            return nullcontext()
-        from torch.utils.tensorboard import SummaryWriter
+            return None
+        from nanofuture.training.board import Board  # which needs an optional package
 
-        folder = self.folder.folder / "tensorboard"
-        for events in folder.glob("events.out.tfevents.*"):
-            events.unlink()
-        board = SummaryWriter(str(folder))
-        for line in self.folder.lines():
-            _plot(board, line)
-        return board
+        return Board(self.folder.folder / "tensorboard", self.folder.lines())
 
-    def _save(self, copies: Sequence[Path] = (), notes: dict[str, Any] | None = None) -> None:
-        """Write checkpoint.pt, and the same to each of `copies`."""
+    def _save(self, keeping: bool = False, best: dict[str, Any] | None = None) -> None:
         if not torch.stack([p.isfinite().all() for p in self.objective.parameters()]).all():
             raise _diverged("a weight is not finite", self.done)
         if rank() == 0:
             state: dict[str, Any] = {"model": self.objective.state_dict(), "optimizer": self.optimizer.state_dict()}
-            state["sample"] = sample_of_logits(self.objective, self.corpus.tokenizer.eot)
-            state |= {"step": self.done, "seconds": time.perf_counter() - self.started} | (notes or {})
-            # After a kill in between, these steps run again and make the missing files. That needs a checkpoint.pt.
-            latest = self.folder.checkpoint
-            for path in [*copies, latest] if latest.exists() else [latest, *copies]:
-                self.folder.save(state, path)
+            state["sample"] = sample_of_logits(self.objective, self.corpus.tokenizer)
+            state |= {"step": self.done, "seconds": time.perf_counter() - self.started} | (best or {})
+            copies = {self.folder.kept(self.done).name: keeping, self.folder.best.name: best}
+            self.folder.save(state | {"copies": [name for name, due in copies.items() if due]})
         summed(torch.zeros(1))  # no rank leaves before the save is whole
         self.saved = self.done
 
@@ -194,16 +202,34 @@ def _ranked(scores: dict[str, float]) -> list[float]:
 
 
 def _learning_rate(optimizer: Any) -> dict[str, float]:
-    """That of the step just taken: the backbone's, or that of the first group of one of PyTorch's optimizers."""
-    groups = getattr(optimizer, "param_groups", None)
-    lr = groups[0].get("lr") if groups else getattr(optimizer, "lr", None)
+    """That of the step just taken: the backbone's or, if that is frozen, that of the first parameter that trains."""
+    if isinstance(optimizer, Optimizer):
+        peaks = [optimizer.cfg.lr if recipe.source == "lr" else recipe.lr for recipe in optimizer.groups]
+        lr = peaks[0] * optimizer.lr_scale if hasattr(optimizer, "lr_scale") else None
+    else:
+        groups = getattr(optimizer, "param_groups", None)
+        lr = groups[0].get("lr") if groups else None
     return {} if lr is None else {"lr": float(lr)}
 
 
-def _plot(board: Any, line: dict[str, Any]) -> None:
-    for name, value in line.items():
-        if name != "step":
-            board.add_scalar(name, value, line["step"])
+def _who_learns_how(model: Objective, optimizer: Any) -> str:
+    """A line for each optimizer, learning rate and weight decay, which names the parameters that take them."""
+    groups: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
+    if isinstance(optimizer, Optimizer):
+        for recipe, group in optimizer.groups.items():
+            groups["Muon" if recipe.piece else "AdamW", recipe.lr, recipe.decay] += map(
+                optimizer.parameters.__getitem__, group
+            )
+    for theirs in getattr(optimizer, "param_groups", []):
+        groups[type(optimizer).__name__, theirs.get("lr", 0), theirs.get("weight_decay", 0)] += theirs["params"]
+    names = {p: re.sub(r"\.\d+", ".*", name).removesuffix(".weight") for name, p in model.named_parameters()}
+    lines = []
+    for (kind, lr, decay), parameters in groups.items():
+        named = list(dict.fromkeys(names.get(p, "?") for p in parameters if p.dim() > 1))
+        if vectors := sum(p.dim() <= 1 for p in parameters):
+            named.append(f"{vectors} gains, biases and other vectors")
+        lines.append(f"{kind}, lr {lr:.3g}, weight decay {decay:.3g}: {', '.join(named)}")
+    return "\n".join(lines)
 
 
 def _bar(step: int, steps: int) -> tqdm:

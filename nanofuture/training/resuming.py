@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+from nanofuture.base.arguments import kinds
 from nanofuture.base.console import notice
 from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
@@ -13,9 +14,16 @@ from nanofuture.training.device import pick_device
 from nanofuture.training.folder import RunFolder
 from nanofuture.training.settings import LOGISTICS, WHERE_FROM
 
-ADJUSTABLE = ("steps", "lr", "clip")  # on resuming: to train longer, or to get past a divergence
-ON_A_BRANCH = (*ADJUSTABLE, "warmup", "decay")
+ADJUSTABLE = ("steps", "lr", "added_lr", "embed_lr_scale", "clip")  # to train longer, or to get past a divergence
 ONE_COMMAND = {"resume": False, "stop_at": None, "allow_changed_code": False}  # a run does not keep these
+
+
+def adjustable(cfg: Config, branching: bool) -> list[str]:
+    """Resuming may change learning rates. A branch may also change the schedule, and a script's real-valued flags."""
+    reals = [f.name for f, kind in kinds(type(cfg)) if kind.item is float and f.name not in Config.declared()]
+    if branching:
+        return [*ADJUSTABLE, "warmup", "decay", *reals]
+    return [*ADJUSTABLE, *(name for name in reals if name.endswith("_lr"))]
 
 
 def source_of(out: str | None, branch: str | None) -> RunFolder | None:
@@ -55,17 +63,17 @@ def checked(cls: type[Objective], source: RunFolder, cfg: Config, corpus: Corpus
     before, now = asdict(type(cfg)(**stored)), asdict(cfg)
     changes = {name: f"{spelled(name)} was {before[name]}, now {now[name]}" for name in stored}
     changes = {name: change for name, change in changes.items() if before[name] != now[name]}
-    adjustable = ON_A_BRANCH if branching else ADJUSTABLE
-    free = (*LOGISTICS, *adjustable, *WHERE_FROM, "tokenizer")  # paths may change, so long as the tokens do not
+    allowed = adjustable(cfg, branching)
+    free = (*LOGISTICS, *allowed, *WHERE_FROM, "tokenizer")  # paths may change, so long as the tokens do not
     refused = {name: text for name, text in changes.items() if name not in free}
     data, found = source.describe()["data"], corpus.fingerprint
     other_data = [f"the data's {key} was {was}, now {found[key]}" for key, was in data.items() if was != found[key]]
     if causes := [*refused.values(), *other_data[:1]]:
         way_out = "start anew with --init-from" if done else "choose another --out"
-        if done and refused and refused.keys() <= {*ON_A_BRANCH}:
+        if done and refused and refused.keys() <= {*adjustable(cfg, True)}:
             way_out = f"--branch {source.folder} into another --out"
         raise UserError(f"cannot {verb} {source.folder}: {'; '.join(causes)}; undo that, or {way_out}")
-    adjusted = [changes[name] for name in adjustable if name in changes]
+    adjusted = [changes[name] for name in allowed if name in changes]
     if adjusted or branching:
         last = "--stop-at" if cfg.steps > done else "--steps"
         cfg.require(not is_over(cfg, done), f"{source.checkpoint} is already at step {done}; raise {last}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from nanofuture.base.arguments import as_words, flag_parser, in_own_types
-from nanofuture.base.syntax import imports_of, nodes_of
+from nanofuture.base.syntax import check_neighbours, nodes_of
 from nanofuture.config import Config
 from nanofuture.flags import UserError
 from nanofuture.model import Transformer
@@ -53,7 +53,7 @@ class Script:
             Config.require(path.is_file(), f"there is no script {name}")
         else:
             if not main_class(shipped().get(name)):
-                methods = [stem for stem, path in shipped().items() if main_class(path)]
+                methods = [stem for stem, path in shipped().items() if b"nf.main(" in path.read_bytes()]
                 raise UserError(f"{name!r} is no method; name one of {', '.join(methods)}, or a path that ends in .py")
             path = shipped()[name]
         Config.require(main_class(path), f"{name} is not a method file: it never calls nf.main(ItsObjective)")
@@ -121,10 +121,7 @@ def _is_a_runs_copy(path: Path) -> bool:
 @functools.cache
 def objective_in(path: Path) -> type[Objective]:
     """Runs a method file, and returns the class that it hands to `nf.main`."""
-    for name in imports_of(path):  # Python would hand it the module that is already loaded
-        beside, loaded = path.with_name(f"{name}.py"), getattr(sys.modules.get(name), "__file__", None)
-        if loaded and beside.is_file() and Path(loaded).read_bytes() != beside.read_bytes():
-            raise UserError(f"{path} imports {beside}, but {loaded} already has that name; rename one of them")
+    check_neighbours(path)
     spec: Any = importlib.util.spec_from_file_location(f"<{path}>", path)  # a name that no user's module can have
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # as under `python SCRIPT`

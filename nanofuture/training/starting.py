@@ -1,7 +1,6 @@
 """From flags to a trained model: everything that comes before a script's loop."""
 
 import gc
-import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 
 from nanofuture.base.arguments import in_own_types
 from nanofuture.base.console import notice, out_of_memory
-from nanofuture.base.disk import sole_writer, write_atomically
+from nanofuture.base.disk import link_atomically, sole_writer
 from nanofuture.base.ranks import from_first_rank, rank, ranks, summed
 from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
@@ -18,14 +17,16 @@ from nanofuture.data.task import Task
 from nanofuture.data.task_files import named
 from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.flags import UserError, spelled
+from nanofuture.infer.checks import check_causality
 from nanofuture.objective import Objective
 from nanofuture.training import memory, resuming
 from nanofuture.training.device import place, process_group
 from nanofuture.training.folder import RunFolder
 from nanofuture.training.loading import M, load, progress, start_from
-from nanofuture.training.mistakes import build, check_targets, is_frozen
+from nanofuture.training.mistakes import build, check_targets, check_typed_flags, is_frozen
 from nanofuture.training.plan import plan
 from nanofuture.training.recording import StoredRun
+from nanofuture.training.space import check_space
 
 
 def train(cls: type[M], **flags: Any) -> M:
@@ -33,11 +34,15 @@ def train(cls: type[M], **flags: Any) -> M:
     if isinstance(flags.get("data"), Task):
         flags["data"] = named(flags["data"])
     flags = in_own_types(cls.config_class(), flags)
+    return _train_until_it_fits(cls, flags, typed=flags.copy())
+
+
+def _train_until_it_fits(cls: type[M], flags: dict[str, Any], typed: dict[str, Any]) -> M:
     with process_group(flags.get("device")):
         while True:
             cfg, corpus = plan(cls, flags)
             try:
-                return _train(cls, cfg, corpus)
+                return _train(cls, cfg, corpus, typed)
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error) or not cfg.out or not RunFolder(cfg.out).config.exists():
                     raise
@@ -54,9 +59,10 @@ def train(cls: type[M], **flags: Any) -> M:
             _free_memory(cfg)
 
 
-def _train(cls: type[M], cfg: Config, corpus: Corpus) -> M:
+def _train(cls: type[M], cfg: Config, corpus: Corpus, typed: dict[str, Any]) -> M:
     torch.manual_seed(cfg.seed)
     model = build(cls, cfg)
+    check_typed_flags(model, typed)
     source = resuming.source_of(cfg.out, cfg.branch)
     state: dict[str, Any] = {"step": 0, "seconds": 0.0, "log_size": 0}
     if source:
@@ -67,6 +73,10 @@ def _train(cls: type[M], cfg: Config, corpus: Corpus) -> M:
         if cfg.init_from:
             start_from(model, cfg.init_from)
         check_targets(model, corpus)
+    check_causality(model)
+    branching = source is not None and source.folder != Path(cfg.out or "")
+    if not resuming.is_over(cfg, state["step"]):
+        check_space(model, state["step"], branching)
     # This also holds the first rank back from writing until the others have read.
     agreed = summed(torch.tensor(state["step"])) == state["step"] * ranks()
     cfg.require(agreed, f"only some ranks see a checkpoint in {cfg.out}; put --out on a shared file system")
@@ -74,11 +84,12 @@ def _train(cls: type[M], cfg: Config, corpus: Corpus) -> M:
         if rank() == 0:
             cfg.out = cfg.out or str(RunFolder.fresh(cls).folder)
             until_the_end.enter_context(sole_writer(Path(cfg.out)))
-            _record_the_start(model, corpus, source, state)
+            _record_the_start(model, corpus, source, state, branching)
         cfg.out = from_first_rank(cfg.out)
         if not source:
             model.prepare(corpus)
             place(model)
+        state["branched"] = branching
         if cfg.pretrained and not source:
             from nanofuture.extras.standardising import measure_states
 
@@ -94,19 +105,21 @@ def _train(cls: type[M], cfg: Config, corpus: Corpus) -> M:
     return model.eval()
 
 
-def _record_the_start(model: Objective, corpus: Corpus, source: RunFolder | None, state: dict[str, Any]) -> None:
+def _record_the_start(
+    model: Objective, corpus: Corpus, source: RunFolder | None, state: dict[str, Any], branching: bool
+) -> None:
     cls, cfg, done = type(model), model.cfg, state["step"]
     folder = RunFolder(str(cfg.out))
-    branching = source is not None and source.folder != folder.folder
     vacant = cfg.resume or not folder.occupied() or folder.never_trained()
     untouched = vacant and folder.step() == (0 if branching else done)
     cfg.require(untouched, f"another process has just trained in {cfg.out}; choose another --out, or try again")
+    if source and not branching:
+        folder.make_copies(state)
     if resuming.is_over(cfg, done):
         notice(f"{cfg.out} is already at step {done}, so there is nothing to train")
         return
     if source and not branching and done == folder.flags(cls, at=done - 1)["steps"]:
-        with folder.checkpoint.open("rb") as annealed:
-            write_atomically(folder.kept(done), lambda file: shutil.copyfileobj(annealed, file))
+        link_atomically(folder.checkpoint, folder.kept(done))
         notice(f"the finished model is kept as {folder.kept(done)}")
     folder.start(model, corpus.fingerprint, resuming.history(cls, source, cfg) if source else [])
     if source and branching:
@@ -135,7 +148,7 @@ def train_first(cls: type[M], cfg: Config, name: str, reuse: str | None = None, 
         own = {"out": folder, "resume": stage.occupied(), "stop_at": None, "init_from": None, "keep_every": 0}
         own |= {"freeze": False, "lr": cfg.added_lr or cfg.lr}  # it starts from nothing
         shared.pop("warmup_from")
-        train(cls, **shared | own)
+        _train_until_it_fits(cls, shared | own, typed={})
         _free_memory(cfg)
     model, cost, whose = load(cls, folder, cfg.allow_changed_code), progress(folder), f"the {name} in {folder}"
     finished = cost["step"] == model.cfg.steps or stage.names_a_checkpoint

@@ -3,6 +3,7 @@
 Shards have had one format, so they need nothing.
 """
 
+import hashlib
 import itertools
 import os
 import re
@@ -35,6 +36,12 @@ def as_it_behaved(flags: dict[str, Any]) -> dict[str, Any]:
     if flags["size"] == "pretrained":  # as 0646ccd marked a run that began with a Llama or Qwen3 model
         flags = flags | {"size": None, "pretrained": True, "embed_lr_scale": 1.0}
     return BEFORE_THE_FLAG | flags | {name: bool(flags[name]) for name in switches}
+
+
+def is_as_released(model_py: Path) -> bool:
+    """Whether a run's copy of model.py is that of 0646ccd, unedited."""
+    lines = model_py.read_bytes().splitlines() if model_py.is_file() else []
+    return hashlib.sha256(b"\n".join(lines)).hexdigest().startswith("3bd7289bde101f66")
 
 
 @torch.no_grad()
