@@ -14,6 +14,7 @@ Training flags, such as --size 124m, --seq-len, --dtype and --compile, apply to 
 import argparse
 import contextlib
 import json
+import os
 import platform
 import runpy
 import statistics
@@ -45,7 +46,7 @@ from nanofuture.extras.lab.race import as_shards, nanogpt_split, run_nanogpt, ru
 from nanofuture.extras.lab.report import Row, figure, style, table
 from nanofuture.fast.compiling import autocast, uncompiled
 from nanofuture.fast.onednn import accelerate
-from nanofuture.infer.decode import as_ids, can_draft
+from nanofuture.infer.decode import can_draft, prompt_ids
 from nanofuture.infer.validation import held_out_prompts
 from nanofuture.training import meter
 from nanofuture.training.device import check_compiler, machine_flags, pick_device, place
@@ -91,7 +92,9 @@ class Peer(nf.Objective):
 
 
 def is_peer(spec: str) -> bool:
-    return spec == "qwen3" or spec.endswith("model.py")
+    """A user's objective may be in a model.py too, so nanoGPT's is told by what it defines."""
+    source = Path(spec).read_bytes() if os.path.isfile(spec) else b""
+    return spec == "qwen3" or (b"class GPTConfig" in source and b"nanofuture" not in source)
 
 
 def configured(spec: str, flags: Flags) -> tuple[Any, nf.Config]:
@@ -179,7 +182,7 @@ def time_loss(kind: str, flags: Flags, seconds: float) -> Row:
     return {"samples": samples, "activation_bytes": peak - head.weight.nbytes}
 
 
-def time_decoding(source: str, flags: Flags, settings: list[Setting], texts: list[str] | None) -> Row:
+def time_decoding(source: str, flags: Flags, settings: list[Setting], texts: list[str] | None, chat: bool) -> Row:
     """On `texts`, or else on the starts of held-out sequences."""
     if source in METHODS:
         cls, cfg = configured(source, flags | {"compile": False})
@@ -187,7 +190,8 @@ def time_decoding(source: str, flags: Flags, settings: list[Setting], texts: lis
         prompts = held_out_prompts(model, open_corpus("stdlib"), 2)
     else:
         model = nf.load(Script.of(script_of(source)).objective, source)
-        prompts = [as_ids(model, text) for text in texts or ()]
+        tokenizer = nf.Tokenizer(str(model.cfg.tokenizer))
+        prompts = [prompt_ids(tokenizer, text, chat) for text in texts or ()]
         prompts = prompts or held_out_prompts(model, corpus_of(model.cfg), PROMPTS)
     model.to(pick_device(flags["device"])).cfg.dtype = flags["dtype"]
     has_peer = model.cfg.pretrained and type(model.lm) is nf.Transformer and find_spec("transformers")
@@ -293,6 +297,7 @@ def decode(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
     drafts += [("auto", 0.0), *((peer, 0.0) for peer in PEERS)]
     settings = [Setting(temperature, *draft) for temperature in (0.8, 0.0) for draft in drafts]
     sources, rows = args.runs or ["ntp", "ncp"], []
+    nf.Config.require(not args.chat or (args.runs and args.prompts), "--chat needs a RUN and --prompts")
     texts = read_prompts(args.prompts, args.typed.get("encoding", "utf-8")) if args.prompts else None
     if texts and len(texts) > PROMPTS:
         texts = [texts[i * len(texts) // PROMPTS] for i in range(PROMPTS)]
@@ -302,7 +307,7 @@ def decode(args: argparse.Namespace) -> tuple[list[Row], dict[str, str]]:
     looks = style([script_of(source) for source in sources], METHODS)
     for source in tqdm(sources * args.rounds, leave=False):
         its_settings = [s for s in settings if s.draft not in PEERS or source == sources[0]]
-        job = partial(time_decoding, source, args.flags, its_settings, texts)
+        job = partial(time_decoding, source, args.flags, its_settings, texts, args.chat)
         found[source].append(measure.isolated(job, args.flags["device"]))
     for source, rounds in found.items():
         if failed := [r for r in rounds if "error" in r]:
@@ -399,6 +404,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--future-tokens", nargs="+", type=int, default=[1, 2, 4, 8], help="MTP heads, for memory")
     parser.add_argument("--drafts", nargs="*", type=int, default=[1, 2, 3, 4, 8], help="lengths to time besides auto")
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="for decode; unset: from the validation split")
+    parser.add_argument("--chat", action="store_true", help="for decode: each of --prompts is a user's turn")
     parser.add_argument("--ranks", type=int, default=1, help="DDP processes for train; --batch-size is for each")
     parser.add_argument("--card", type=float, metavar="GB", help="for estimate: fit into a GPU with this much memory")
     parser.add_argument("--against", type=Path, metavar="DIR", help="for race: the other checkout")

@@ -29,7 +29,7 @@ from nanofuture.data.files import assign, report
 from nanofuture.data.progress import Place, Progress
 from nanofuture.data.shards import UNFINISHED, ShardWriter, write_meta
 from nanofuture.data.sources import Document, check_encoding, check_fields, read_documents
-from nanofuture.data.splits import HeldOut, Piece, as_given, marking_the_last, split_documents
+from nanofuture.data.splits import HeldOut, Piece, as_given, marking_the_last, split_documents, with_openings
 from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.flags import UserError
 
@@ -61,6 +61,7 @@ def wanted(
     train: list[downloads.Reader],
     val: list[downloads.Reader],
     rest: dict[str, downloads.Reader],
+    held: HeldOut,
     progress: Progress,
     full: Event,
 ) -> Iterator[tuple[Piece, Place]]:
@@ -68,7 +69,6 @@ def wanted(
 
     With no `val`, validation is cut from `train`. `rest` is for training only.
     """
-    held = HeldOut()
 
     def for_training(read: downloads.Reader) -> Iterator[Piece]:
         if not full.is_set():  # or it would be downloaded for nothing
@@ -78,7 +78,8 @@ def wanted(
     first = (
         as_given(documents(train), documents(val), held) if val else split_documents(partial(documents, train), held)
     )
-    for piece, place in progress.remaining(first, {name: for_training(read) for name, read in rest.items()}):
+    later: dict[str, Iterable[Piece]] = {name: with_openings(for_training(read)) for name, read in rest.items()}
+    for piece, place in progress.remaining(with_openings(first), later):
         if piece.split == "val" or not full.is_set():
             yield piece, place
         elif val or place.part or held.is_full():  # no validation is still to come
@@ -97,7 +98,7 @@ def tokenised(pieces: Iterator[tuple[Piece, Place]], tokenizer: Tokenizer, worke
         return job
 
     def encode(job: list[tuple[Piece, Place]]) -> list[Encoded]:
-        return [(piece, place, tokenizer.encode(piece.text)) for piece, place in job]
+        return [(piece, place, tokenizer.encode_piece(piece.text, piece.opens, piece.closes)) for piece, place in job]
 
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[Future[list[Encoded]]] = deque()
@@ -165,7 +166,7 @@ def prepare(
         if not (marker.exists() or is_empty(out)):
             raise UserError(f"{out} is not empty; choose another --out, or delete it")
         marker.touch()
-        progress = Progress(out, tokenizer.name, max_tokens)
+        progress = Progress(out, tokenizer.version(), max_tokens)
         if progress.saved:
             notice(f"going on from the {progress.saved['train']['tokens']:,} training tokens in {out}")
 
@@ -182,7 +183,10 @@ def prepare(
             else:
                 train += local(file for file in waiting if file.is_relative_to(source))
                 waiting = [file for file in waiting if not file.is_relative_to(source)]
-        pieces = tokenised(wanted(train, held, rest, progress, full), tokenizer, workers or os.cpu_count() or 1)
+        tested = HeldOut()
+        tested.add_tests(roles.test, lambda file: documents(local([file])))
+        text = wanted(train, held, rest, tested, progress, full)
+        pieces = tokenised(text, tokenizer, workers or os.cpu_count() or 1)
         writers = write_shards(pieces, out, tokenizer, max_tokens, full, progress)
         tokenizer.keep_in(out)
         write_meta(out, tokenizer.name, writers, sources=sources, **({"val_sources": val} if val else {}))

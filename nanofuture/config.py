@@ -60,9 +60,10 @@ class Config:
     val_data: str | None = flag(None, "validate on this text or these shards; unset: on a part of --data")
     tokenizer: str | None = flag(None, "bytes, a tiktoken name or a model; unset: bytes, or the shards' own")
     encoding: str = flag("utf-8", "of the text files, such as cp1252 or utf-16")
-    prompt_field: str | None = flag(None, "with --answer-field: the records in --data are prompts and answers")
-    answer_field: str | None = flag(None, "only this field is scored, and must be matched exactly")
-    data_rules: Literal[1, 2, 3] = flag(3, hidden=True)  # the version of the rules that read and split a run's text
+    prompt_field: str | list[str] | None = flag(None, "with --answer-field: --data holds pairs; repeat to join fields")
+    answer_field: str | list[str] | None = flag(None, "only this field is scored, and must be matched exactly")
+    chats: bool = flag(False, hidden=True)  # the records in --data hold "messages"
+    data_rules: Literal[1, 2, 3, 4] = flag(4, hidden=True)  # the version of the rules that read and split a run's text
     first_batch: int = flag(0, hidden=True)  # --init-from skips the batches that its run has seen
 
     # The model.
@@ -78,6 +79,7 @@ class Config:
     qk_norm: Literal["head", "layer", "none"] = flag("head", "normalise queries and keys per head, or across heads")
     norm_eps: float = flag(1e-6, "keeps RMSNorm from dividing by zero")
     rope_base: float = flag(10_000.0, "the larger, the more slowly RoPE's slowest channels turn", least=1)
+    rope_scaling: tuple[float, ...] | None = flag(None, hidden=True)  # Llama 3.1's: see `rope_angles`
     tie: bool = flag(False, "one matrix embeds and predicts; otherwise the head is its own, and starts at zero")
     zero_init: bool = flag(True, "blocks start by changing nothing; otherwise their weights start as GPT-2's")
 
@@ -99,6 +101,7 @@ class Config:
     # Starting from a trained model.
     init_from: str | None = flag(None, "start from a run, or from a Llama or Qwen3 model's Hub name or folder")
     pretrained: bool = flag(False, hidden=True)  # the weights came from a Llama or Qwen3 model, which has no --size
+    whole_prompts: bool = flag(False, hidden=True)  # they learned only what follows a prompt, so none is healed
     freeze: bool = flag(False, "train only what the objective adds to the backbone")
     draft_vocab: int = flag(4096, "with --freeze: train and draft over this many commonest tokens; 0 for all")
     state_cache: float = flag(4.0, "with --freeze: the most GB of the backbone's states that are kept for reuse")

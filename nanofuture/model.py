@@ -88,9 +88,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None and S == T, enable_gqa=group > 1)
 
 
-def rope_angles(positions: Tensor, C: int, base: float = Config.rope_base) -> Angles:
+def rope_angles(positions: Tensor, C: int, base: float = Config.rope_base, scaling: tuple | None = None) -> Angles:
     """The cosines and signed sines that `rotate` needs, each (..., T, 1, C), for position ids (..., T)."""
     frequencies = base ** (-torch.arange(0, C, 2, device=positions.device) / C)  # (C/2,)
+    if scaling:  # Llama 3.1 slows the channels that turned few times over the context that it was first trained on
+        factor, few, many, context = scaling
+        turns = frequencies * context / (2 * torch.pi)
+        frequencies = torch.lerp(frequencies / factor, frequencies, ((turns - few) / (many - few)).clamp(0, 1))
     angles = positions[..., None, None] * frequencies  # (..., T, 1, C/2)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
@@ -114,13 +118,13 @@ class Attention(nn.Module):
         self.heads = [cfg.heads, cfg.kv_heads, cfg.kv_heads]  # of q, k and v
         self.qkv = linear(cfg.width, sum(self.heads) * C, std)
         self.out = linear(cfg.heads * C, cfg.width, out_std)
-        self.qk_norm, self.rope_base = cfg.qk_norm, cfg.rope_base
+        self.qk_norm, self.rope_base, self.rope_scaling = cfg.qk_norm, cfg.rope_base, cfg.rope_scaling
         if cfg.qk_norm != "none":  # Llama has none
             self.q_norm = RMSNorm(C if cfg.qk_norm == "head" else cfg.heads * C, cfg.norm_eps)
             self.k_norm = RMSNorm(C if cfg.qk_norm == "head" else cfg.kv_heads * C, cfg.norm_eps)
 
     def angles(self, positions: Tensor) -> Angles:
-        return rope_angles(positions, self.head_dim, self.rope_base)
+        return rope_angles(positions, self.head_dim, self.rope_base, self.rope_scaling)
 
     def forward(self, x: Tensor, cache: Cache | None, mask: Tensor | None, angles: Angles) -> Tensor:
         B, T, _ = x.shape

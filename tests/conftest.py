@@ -15,6 +15,7 @@ NEEDED = {
     "test_data.py": ["pyarrow", "hypothesis", "huggingface_hub"],
     "test_splits.py": ["pyarrow", "hypothesis"],
     "test_export.py": ["transformers", "lm_eval"],
+    "test_chats.py": ["transformers"],
     "test_pretrained.py": ["transformers"],
     "test_lessons.py": ["nbformat", "nbclient", "ipykernel", "matplotlib"],
 }

@@ -1,10 +1,12 @@
 """Starting from Llama and Qwen3 models. transformers is the reference."""
 
+import http.server
 import json
 import os
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -25,6 +27,8 @@ from ntp import NTP
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 TEXTS = ["def f1(x):\n    x += 1234\n\n", "naïve café 日本語 🙂", "  it's  \n\t DON'T "]
 TOKENS = torch.randint(300, (2, 200), generator=torch.Generator().manual_seed(0))  # longer than --seq-len
+# Of six frequencies, two stay, two are slowed in part and two in full.
+LLAMA3 = dict(rope_type="llama3", factor=8, low_freq_factor=1, high_freq_factor=4, original_max_position_embeddings=64)
 SHORT = dict(steps=3, seq_len=16, batch_size=2, eval_tokens=64, device="cpu")
 
 
@@ -48,13 +52,13 @@ def tokenizer_like(kind):
     return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(stored)), eos_token="</s>")
 
 
-def saved(folder, family="llama", tied=True, shard="1GB", dtype=torch.float32, tokenizer="bytes"):
+def saved(folder, family="llama", tied=True, shard="1GB", dtype=torch.float32, tokenizer="bytes", rope=None):
     """A small random model, in which every setting differs from our default."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(
         family, vocab_size=320, hidden_size=32, intermediate_size=40, num_hidden_layers=2, num_attention_heads=4,
         num_key_value_heads=2, head_dim=12, rms_norm_eps=1e-2, max_position_embeddings=256, tie_word_embeddings=tied,
-        rope_parameters={"rope_type": "default", "rope_theta": 50.0}, bos_token_id=0, eos_token_id=1,
+        rope_parameters={"rope_type": "default", "rope_theta": 50.0} | (rope or {}), bos_token_id=0, eos_token_id=1,
     )  # fmt: skip
     model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
@@ -77,7 +81,9 @@ def llama(tmp_path_factory):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 @pytest.mark.parametrize(
-    "options", [{}, dict(tied=False, shard="30KB"), dict(dtype=torch.bfloat16, tokenizer="llama2")], ids=str
+    "options",
+    [{}, dict(tied=False, shard="30KB"), dict(dtype=torch.bfloat16, tokenizer="llama2"), dict(rope=LLAMA3)],
+    ids=str,
 )
 def test_logits_and_greedy_text_are_those_of_transformers_and_stay_so_through_an_export(
     family, options, text, tmp_path
@@ -140,9 +146,9 @@ def test_our_own_export_starts_a_run_on_the_shards_that_it_was_trained_on(text, 
         ({"attention_bias": True}, "attention_bias"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 32.0}}, "llama3"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 32.0}}, "low_freq_factor"),
         ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 50.0}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 50.0, "factor": 2.0}}, "yarn"),
         ({"rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
@@ -150,7 +156,7 @@ def test_our_own_export_starts_a_run_on_the_shards_that_it_was_trained_on(text, 
         ({"num_hidden_layers": 3}, "lacks weights"),
         ({"num_hidden_layers": 1}, "model.layers.1"),
         ({"intermediate_size": 48}, "shape"),
-        ({"hidden_size": "32 channels"}, "--width"),
+        ({"hidden_size": "32 channels"}, "hidden_size"),
         ({"tie_word_embeddings": False}, "lm_head.weight"),
         ({"model.layers.0.self_attn.q_proj.bias": torch.zeros(48)}, "q_proj.bias"),
         ({"model.norm.weight": torch.zeros(32, dtype=torch.int8)}, "quantised"),
@@ -202,6 +208,26 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
         assert "config.json" in refusal(NTP, "--init-from", name)
 
 
+@pytest.mark.parametrize(("code", "advice"), [("GatedRepo", "accept its licence"), ("RepoNotFound", "its spelling")])
+def test_a_gated_or_mistyped_name_gets_its_way_out(code, advice):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", code)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        local = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
+        env = os.environ | local | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        done = subprocess.run([sys.executable, ROOT / "ntp.py", "sample", "some/model"], env=env, capture_output=True)
+        server.shutdown()
+    assert advice in done.stderr.decode() and b"Traceback" not in done.stderr
+
+
 @pytest.mark.parametrize("kind", ["bytes", "llama2"])
 def test_the_models_tokenizer_serves_data_and_shards_keep_it(kind, tmp_path):
     theirs = tokenizer_like(kind)
@@ -210,7 +236,7 @@ def test_the_models_tokenizer_serves_data_and_shards_keep_it(kind, tmp_path):
     for text in TEXTS:
         assert ours.start + ours.encode(text).tolist() == theirs(text).input_ids
         assert ours.decode(ours.encode(text)) == space + text.removeprefix(space)
-    assert ours.eot == 1 and not {1, 2} & set(ours.encode("a </s> <|user|>"))  # in data they stay text
+    assert ours.eot == 1 and {1, 2} <= set(ours.encode("a </s> <|user|>"))
 
     documents = [f"def f{i}(x): return {i}" for i in range(60)]
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
@@ -219,7 +245,7 @@ def test_the_models_tokenizer_serves_data_and_shards_keep_it(kind, tmp_path):
     shutil.rmtree(tmp_path / "model")
     corpus = open_corpus(tmp_path / "shards")
     assert corpus.fingerprint == direct.fingerprint
-    expected = [*theirs(documents[0]).input_ids[len(ours.start) :], 1, *theirs(documents[2]).input_ids]
+    expected = [*theirs(documents[0]).input_ids, 1, *theirs(documents[2]).input_ids]
     assert corpus.train.read(0, len(expected)).tolist() == expected
 
 

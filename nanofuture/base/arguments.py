@@ -20,6 +20,7 @@ HEADINGS = {  # of --help's groups, by the first field of each in Config
     "init_from": "starting from a trained model", "device": "the device and its memory",
     "log_every": "logging and saving",
 }  # fmt: skip
+REPEATED = ("prompt_field", "answer_field")  # typed once for each value, since a value may hold a comma
 _SIMPLE = {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -108,6 +109,8 @@ def _add_flag(group: Any, f: Field[Any], kind: Kind) -> None:
     if kind.container:
         how |= {"action": _Joined, "nargs": "+"}
         default = default and " ".join(map(str, default if isinstance(default, tuple | list) else [default]))
+    elif f.name in REPEATED:
+        how["action"] = "append"
     elif kind.item is bool:
         how = {"action": argparse.BooleanOptionalAction}
     label = "tiny" if any(f.name in size for size in SIZES.values()) else "default"
@@ -128,6 +131,8 @@ def as_words(flags: dict[str, Any]) -> list[str]:
     for name, value in flags.items():
         if isinstance(value, bool):
             words.append(spelled(name if value else f"no_{name}"))
+        elif isinstance(value, list) and name in REPEATED:
+            words += [f"{spelled(name)}={item}" for item in value]
         elif isinstance(value, tuple | list):
             words.append(f"{spelled(name)}={','.join(map(str, value))}")
         elif value is not None:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import math
 import sys
 from typing import Any
 
@@ -12,7 +13,7 @@ from nanofuture.cli.heldout import to_score
 from nanofuture.cli.runs import open_run
 from nanofuture.data.examples import TaskCorpus
 from nanofuture.infer.answers import by_position
-from nanofuture.infer.decode import can_draft
+from nanofuture.infer.decode import can_draft, context_length
 from nanofuture.infer.validation import (
     accepted_per_step,
     draft_on_real_text,
@@ -21,7 +22,7 @@ from nanofuture.infer.validation import (
     validate,
 )
 from nanofuture.objective import Objective
-from nanofuture.training.loading import progress
+from nanofuture.training.loading import describe, progress
 
 
 def eval_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
@@ -50,16 +51,19 @@ def eval_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
 
 def _validation_metrics(model: Objective, args: argparse.Namespace) -> dict[str, Any]:
     corpus = to_score(model.cfg, args.run, args.data, args.split, args.encoding)
-    if isinstance(corpus, TaskCorpus) and corpus.longest > model.cfg.seq_len:  # an example is never cut
-        notice(f"examples have up to {corpus.longest} tokens, and the model trained on {model.cfg.seq_len}")
-        model.cfg.seq_len = corpus.longest
+    cfg = model.cfg
+    if isinstance(corpus, TaskCorpus) and corpus.fingerprint != describe(args.run)["data"]:
+        longest = corpus.context_within(context_length(cfg) if cfg.pretrained else math.inf)
+        if longest > cfg.seq_len:  # an example is never cut
+            notice(f"examples have up to {longest} tokens, and the model trained on {cfg.seq_len}")
+            cfg.seq_len = longest
     scored = sum(int(batch.valid(1).sum()) for batch in corpus.validation(model.cfg, args.eval_tokens))
     metrics: dict[str, Any] = {"scored_tokens": scored} | validate(model, corpus, args.eval_tokens, args.head)
     metrics["max_attention_logit"] = max_attention_logit(model, corpus)
     if isinstance(corpus, TaskCorpus) and corpus.task.aligned:
         with evaluating(model):
             metrics |= by_position(model, model.language_model(args.head), corpus, args.eval_tokens)
-    if args.head == "ntp" and can_draft(model) and not isinstance(corpus, TaskCorpus):
+    elif args.head == "ntp" and can_draft(model):
         metrics["accepted_per_step"] = accepted_per_step(model, corpus, temperature=0, prompts=args.prompts)
         metrics["accepted_per_step_sampled"] = accepted_per_step(model, corpus, temperature=1, prompts=args.prompts)
         metrics |= draft_on_real_text(model, corpus, args.eval_tokens)

@@ -13,9 +13,8 @@ from nanofuture.config import Config
 from nanofuture.data.corpus import Corpus
 from nanofuture.data.examples import TaskCorpus
 from nanofuture.data.files import Roles, find_files, identity
-from nanofuture.data.opening import open_corpus, open_whole
-from nanofuture.data.pairs import PairCorpus
-from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.data.opening import RULES, Rules, holds_chats, open_corpus, open_records, open_whole
+from nanofuture.data.pairs import PairCorpus, fields_of
 from nanofuture.flags import UserError
 from nanofuture.training.folder import RunFolder
 from nanofuture.training.loading import describe
@@ -30,17 +29,18 @@ def to_score(cfg: Config, run: str, data: str | None, split: str | None, encodin
         if describe(run)["data"] not in (None, corpus.fingerprint):
             notice(f"{cfg.data} has changed since this run trained on it")
         return corpus
-    if cfg.prompt_field and not (split != "all" and data and _as_trained_on(run, data, encoding)):
-        return _pairs_to_score(cfg, run, data or cfg.data, split, encoding or (None if data else cfg.encoding))
     if not data:
         data, encoding = cfg.data, encoding or cfg.encoding
     if split != "all" and (corpus_there := _as_trained_on(run, data, encoding)):
         if not isinstance(corpus_there, TaskCorpus):
             notice(f"this run trained on {data}, so its validation split is scored; --split all scores everything")
         return corpus_there
+    encoding, rules = encoding or "utf-8", RULES._replace(tokenizer=how_to_read(cfg)["rules"].tokenizer)
+    if (chats := holds_chats(data, encoding)) or cfg.prompt_field:
+        return _pairs_to_score(cfg, run, data, split, encoding, rules, chats)
     if split == "val":
-        return open_corpus(data, cfg.tokenizer, encoding=encoding or "utf-8")
-    corpus = open_whole(data, cfg.tokenizer, encoding or "utf-8")
+        return open_corpus(data, cfg.tokenizer, encoding=encoding, rules=rules)
+    corpus = open_whole(data, cfg.tokenizer, encoding, rules)
     if not isinstance(corpus, TaskCorpus):
         notice(f"all of {data} counts, {len(corpus.val):,} tokens; --split val or --eval-tokens scores less")
     if seen := _trained_files(run, data):
@@ -48,15 +48,32 @@ def to_score(cfg: Config, run: str, data: str | None, split: str | None, encodin
     return corpus
 
 
-def _pairs_to_score(cfg: Config, run: str, data: str, split: str | None, encoding: str | None) -> Corpus:
-    """Files with the run's two fields: all of their pairs, unless only their test split is asked for."""
-    fields = str(cfg.prompt_field), str(cfg.answer_field)
-    if split == "val":
-        return open_corpus(data, cfg.tokenizer, encoding=encoding or "utf-8", fields=fields)
-    if seen := _trained_files(run, data):
-        notice(f"this run trained on {listed(seen)}, so the score is not held out")
-    roles = Roles([], find_files(Path(data)), [])
-    return PairCorpus(roles, fields, encoding or "utf-8", Tokenizer(str(cfg.tokenizer)))
+def _pairs_to_score(
+    cfg: Config, run: str, data: str, split: str | None, encoding: str, rules: Rules, chats: bool
+) -> Corpus:
+    """Chats, or files with the run's fields: all of their records, unless only their test split is asked for."""
+    roles = rules.assign([Path(data)], []) if split == "val" else Roles([], find_files(Path(data)), [])
+    corpus = open_records(roles, None if chats else fields_of(cfg), encoding, cfg.tokenizer, rules)
+    trained = set()
+    for info in _lineage(run):
+        flags = info["flags"]
+        if flags.get("prompt_field") or flags.get("chats"):
+            theirs = None
+            with suppress(UserError), redirect_stderr(io.StringIO()):
+                theirs = corpus_of(Config(**_data_flags(info)))
+            if not isinstance(theirs, PairCorpus) or theirs.fingerprint != info["data"]:
+                notice(f"{flags['data']} has gone or changed, so which of these {corpus.noun} trained is unknown")
+                return corpus
+            trained |= {corpus.key(prompt) for prompt, _ in theirs.within(flags["seq_len"])[0]}
+    if trained:
+        seen = sum(corpus.key(prompt) in trained for prompt, _ in corpus.tests["test"])
+        caveat = ", so the score is not held out" if seen else ""
+        notice(f"{seen:,} of these {len(corpus.tests['test']):,} {corpus.noun} have a prompt that trained{caveat}")
+    return corpus
+
+
+def _data_flags(info: dict[str, Any]) -> dict[str, Any]:
+    return {name: info["flags"].get(name) for name in (*WHERE_FROM, "data_rules", "tokenizer")}
 
 
 def _lineage(run: str | None) -> Iterator[dict[str, Any]]:
@@ -79,7 +96,7 @@ def _place(info: dict[str, Any], path: str | None) -> Path | None:
 def _as_trained_on(run: str, data: str, encoding: str | None) -> Corpus | None:
     """`data`, split as the run split it, if it is the run's data: in place, moved, or shards of another length."""
     for info in _lineage(run):
-        flags = {name: info["flags"].get(name) for name in (*WHERE_FROM, "data_rules", "tokenizer")}
+        flags = _data_flags(info)
         here: dict[str, Any] = {"data": data, "encoding": encoding or flags["encoding"] or "utf-8"}
         cfg = Config(**flags | here)
         with suppress(UserError), redirect_stderr(io.StringIO()):  # as yet, this is only a guess

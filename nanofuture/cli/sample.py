@@ -48,9 +48,10 @@ def sample_command(cls: type[Objective], parser: Parser, argv: list[str]) -> Non
     parser.add_argument(
         "--prompts", type=Path, metavar="FILE", help="one on each line, or in each record of JSON Lines"
     )
+    parser.add_argument("--chat", action="store_true", help="each prompt is a user's turn; print the model's reply")
     parser.add_argument("--encoding", default="utf-8", help="of that file (default: utf-8)")
     parser.add_argument("--num-samples", type=int, default=1, metavar="N", help="for each prompt, drawn in batches")
-    parser.add_argument("--jsonl", action="store_true", help='print one {"text": ...} on each line, as --data reads')
+    parser.add_argument("--jsonl", action="store_true", help='print a "text" or "messages" on each line, for --data')
     parser.add_argument("--tokens", type=int, default=400, help="the most to add (default: 400)")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy, in float32 (default: 0.8)")
     parser.add_argument("--top-k", type=int, default=0, help="keep only this many likeliest tokens")
@@ -67,6 +68,10 @@ def sample_command(cls: type[Objective], parser: Parser, argv: list[str]) -> Non
     model.cfg.require(not (args.prompt and args.prompts), "give --prompt or --prompts, not both")
     model.cfg.require(0 <= args.confidence <= 1, "--confidence must be between 0 and 1")
     model.cfg.require(not args.draft or can_draft(model), f"{args.run} has no parts that draft; leave --draft out")
+    model.cfg.require(not args.chat or args.prompt or args.prompts, "--chat needs a --prompt or --prompts")
+    model.cfg.whole_prompts |= args.chat
+    if model.cfg.chats and not args.chat and (args.prompt or args.prompts):
+        notice("this run trained on chats; add --chat to put a prompt into the model's template")
     if args.temperature == 0 and not args.dtype:  # bf16 logits often tie, so drafting would change the text
         model.cfg.dtype = "float32"
     options = {name: getattr(args, name) for name in ("draft", "confidence", "head")}
@@ -81,7 +86,7 @@ def sample_command(cls: type[Objective], parser: Parser, argv: list[str]) -> Non
             notice(f"test prompts are answered as in validation; {spelled(unused[0])} applies only with --prompt")
         print_answers(model, args.head)
     else:
-        print_sample(model, args.prompt, args.tokens, sampling, args.colour, **options)
+        print_sample(model, args.prompt, args.tokens, sampling, args.colour, args.chat, **options)
 
 
 def print_samples(
@@ -89,13 +94,16 @@ def print_samples(
 ) -> None:
     """--num-samples for each prompt, in order. Drafts differ in length, so with them the samples come one at a time."""
     tokenizer = Tokenizer(str(model.cfg.tokenizer))
-    ids = {prompt: _checked_ids(model, tokenizer, prompt) for prompt in prompts}
+    ids = {prompt: _checked_ids(model, tokenizer, prompt, args.chat) for prompt in prompts}
     jobs = enumerate(prompt for prompt in prompts for _ in range(args.num_samples))
     bar = tqdm(total=len(prompts) * args.num_samples, unit=" samples", disable=sys.stdout.isatty(), delay=2)
     with evaluating(model), bar:
         while some := list(itertools.islice(jobs, 1 if args.draft else MOST_SEQUENCES)):
             if args.draft and not args.jsonl:
-                print_sample(model, some[0][1], args.tokens, sampling | {"stream": some[0][0]}, args.colour, **options)
+                stream, prompt = some[0]
+                print_sample(
+                    model, prompt, args.tokens, sampling | {"stream": stream}, args.colour, args.chat, **options
+                )
                 print(DIVIDER)
                 continue
             given, samplers = [ids[prompt] for _, prompt in some], [Sampler(**sampling, stream=i) for i, _ in some]
@@ -105,13 +113,20 @@ def print_samples(
             else:
                 texts = continue_texts(model, tokenizer, given, [args.tokens] * len(some), samplers, args.head)
             for (_, prompt), text in zip(some, texts):
-                print(json.dumps({"text": prompt + text}) if args.jsonl else f"{_shown(prompt + text)}\n{DIVIDER}")
+                print(_record(prompt, text, args.chat, args.jsonl))
             sys.stdout.flush()
             bar.update(len(some))
 
 
-def _checked_ids(model: Objective, tokenizer: Tokenizer, prompt: str) -> list[int]:
-    ids, T = prompt_ids(tokenizer, prompt), context_length(model.cfg)
+def _record(prompt: str, text: str, chat: bool, jsonl: bool) -> str:
+    if not jsonl:
+        return f"{_shown(text if chat else prompt + text)}\n{DIVIDER}"
+    turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]
+    return json.dumps({"messages": turns} if chat else {"text": prompt + text})
+
+
+def _checked_ids(model: Objective, tokenizer: Tokenizer, prompt: str, chat: bool) -> list[int]:
+    ids, T = prompt_ids(tokenizer, prompt, chat), context_length(model.cfg)
     if len(ids) > T:
         notice(f"the prompt has {len(ids)} tokens; the model reads its last {T}")
     return ids
@@ -123,11 +138,17 @@ def _shown(text: str) -> str:
 
 
 def print_sample(
-    model: Objective, prompt: str, budget: int, sampling: dict[str, Any], colour: bool = False, **options: Any
+    model: Objective,
+    prompt: str,
+    budget: int,
+    sampling: dict[str, Any],
+    colour: bool = False,
+    chat: bool = False,
+    **options: Any,
 ) -> None:
     tokenizer = Tokenizer(str(model.cfg.tokenizer))
-    sampler, ids = Sampler(**sampling), _checked_ids(model, tokenizer, prompt)
-    print(_shown(prompt), end="", flush=True)
+    sampler, ids = Sampler(**sampling), _checked_ids(model, tokenizer, prompt, chat)
+    print("" if chat else _shown(prompt), end="", flush=True)
     counts: Counter[str] = Counter()
     started = time.perf_counter()
     with evaluating(model):
@@ -146,8 +167,9 @@ def print_answers(model: Objective, head: str = "ntp") -> None:
     with contextlib.redirect_stderr(io.StringIO()):  # training has said how the data is split
         corpus = corpus_of(model.cfg)
     assert isinstance(corpus, TaskCorpus)
-    examples = corpus.tests["test"][:8]
-    batch = corpus.padded(examples, max(model.cfg.seq_len, corpus.longest))
+    examples = [example for example in corpus.tests["test"] if corpus.lengths[example] <= model.cfg.seq_len][:8]
+    model.cfg.require(examples, f"no test example of {model.cfg.data} fits in the run's context; give a --prompt")
+    batch = corpus.padded(examples, model.cfg.seq_len)
     with evaluating(model):
         ids = next(predictions(model, model.language_model(head), corpus, batch.to(model.device)))
     written = answers(corpus, examples, batch, ids)

@@ -89,10 +89,13 @@ class Corpus:
         """In steps."""
         return math.ceil(self.sequences(cfg.seq_len) / cfg.batch_size)
 
-    def first_inputs(self, cfg: Config, tokens: int) -> list[torch.Tensor]:
-        """The sequences, each (T,), of a run's first steps, as many as hold this many tokens."""
-        steps = range(min(cfg.steps, math.ceil(tokens / cfg.batch_size / cfg.seq_len)))
-        return [x for step in steps for x in self.batch(cfg, (cfg.first_batch + step) % self.epoch(cfg)).inputs]
+    def first_sequences(self, cfg: Config, tokens: int) -> Iterator[Batch]:
+        """Those of a run's first steps, one at a time, until they hold this many tokens."""
+        for step in range(cfg.steps):
+            for sequence in self.batch(cfg, (cfg.first_batch + step) % self.epoch(cfg)).split(1):
+                yield sequence
+                if (tokens := tokens - sequence.inputs.numel()) <= 0:
+                    return
 
     def batch(self, cfg: Config, step: int, rank: int = 0, ranks: int = 1) -> Batch:
         """This rank's rows of step 0, 1, ... Each epoch cuts the split at a new offset and visits every row once."""

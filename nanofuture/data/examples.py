@@ -5,7 +5,7 @@ import hashlib
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,13 @@ from nanofuture.flags import UserError
 
 TEST_EXAMPLES = 4096  # in each test split
 ATTEMPTS = 30  # examples drawn for each that is wanted, before giving up
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    targets: list[int]  # the same, unless the task is aligned
+    answer: list[int]  # less its end token
+    scored: list[bool]
 
 
 def is_for_testing(prompt: str) -> bool:
@@ -45,15 +52,22 @@ class TaskCorpus(Corpus):
     def _measure(self, sample: list[Example]) -> None:
         """`sample` stands for the training examples."""
         self.sample, self.warned = sample, False
-        rows = [self.encoded(example) for example in sample + self.tests["test"]]
-        self.longest = max(len(tokens) - 1 for tokens, _, _ in rows)
-        self.contexts = {s: max(len(self.encoded(e)[0]) - 1 for e in self.tests[s]) for s in self.task.splits}
-        self.task.prompt = max(len(tokens) - len(answer) - 1 for tokens, _, answer in rows)
-        self.task.answer = max(len(answer) for _, _, answer in rows)
+        rows = zip(examples := sample + self.tests["test"], map(self.encoded, examples))
+        sizes = {example: (len(row.tokens) - 1, len(row.answer)) for example, row in rows}
+        self.lengths = {example: length for example, (length, _) in sizes.items()}  # the context that each needs
+        self.longest = max(self.lengths.values())
+        self.contexts = {s: max(len(self.encoded(e).tokens) - 1 for e in self.tests[s]) for s in self.task.splits}
+        self.task.prompt = max(length - answer for length, answer in sizes.values())
+        self.task.answer = max(answer for _, answer in sizes.values())
 
-    def defaults(self, size: str | None) -> dict[str, Any]:
+    def context_within(self, limit: float) -> int:
+        """The context that the examples need. `limit` is the most that the model can read."""
+        Config.require(self.longest <= limit, f"an example has {self.longest} tokens, but the model reads {limit}")
+        return self.longest
+
+    def defaults(self, size: str | None, limit: float = np.inf) -> dict[str, Any]:
         """For the flags that all objectives share. A script's own are in its `Config.task_defaults`."""
-        flags = dict(seq_len=max(self.longest, 8))  # 8 leaves room to pool or look ahead
+        flags = dict(seq_len=max(self.context_within(limit), 8))  # 8 leaves room to pool or look ahead
         if size:  # a pretrained model has none, and is too large for this
             flags["micro_batch"] = 1024
         if self.task.splits:
@@ -112,28 +126,31 @@ class TaskCorpus(Corpus):
         self.warned = True
         return False
 
-    def encoded(self, example: Example) -> tuple[list[int], list[int], list[int]]:
-        """A sequence's tokens, their targets, and the answer's ids. Unless the task is aligned, the first two agree."""
-        prompt, answer = self.tokenizer.encode_prompt(example[0]), self.tokenizer.encode(example[1]).tolist()
-        end = [self.tokenizer.eot]
+    def encoded(self, example: Example) -> Encoded:
+        prompt, (answer, end) = self.tokenizer.encode_prompt(example[0]), self.tokenizer.encode_answer(*example)
         if not prompt:
             raise UserError(f'the answer {example[1]!r:.40} has an empty prompt; give it one, such as "="')
         if not self.task.aligned:
-            return prompt + answer + end, prompt + answer + end, answer
+            tokens = [*prompt, *answer, end]
+            return Encoded(tokens, tokens, answer, [False] * len(prompt) + [True] * (len(answer) + 1))
         if not 0 < len(answer) <= len(prompt):
             raise UserError(f"{self.name} is aligned, so an answer needs 1 token at least, and no more than its prompt")
-        return prompt + end, prompt[: len(prompt) - len(answer) + 1] + answer, answer
+        read = len(prompt) - len(answer) + 1
+        return Encoded([*prompt, end], prompt[:read] + answer, answer, [False] * read + [True] * len(answer))
 
     def epoch(self, cfg: Config) -> int:
         return sys.maxsize  # no batch ever comes again
 
     def training(self, cfg: Config, step: int) -> list[Example]:
+        self._check_context(cfg)
         return self._drawn(RandomState([*divmod(cfg.seed, 2**32), step]), cfg.batch_size, "train", cfg.seq_len)
 
     def batch(self, cfg: Config, step: int, rank: int = 0, ranks: int = 1) -> Batch:
-        self._check_context(cfg)
         seeds = [(cfg.seed, step * cfg.batch_size + row) for row in range(cfg.batch_size)]
-        return self.padded(self.training(cfg, step), cfg.seq_len, seeds)[rank::ranks]
+        return self.batched(cfg, self.training(cfg, step), seeds)[rank::ranks]
+
+    def batched(self, cfg: Config, examples: list[Example], seeds: Sequence[tuple[int, ...]]) -> Batch:
+        return self.padded(examples, cfg.seq_len, seeds)
 
     def validation(self, cfg: Config, tokens: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
         return (batch for batch, _ in self.testing(cfg, "test", tokens, rank, ranks))
@@ -161,8 +178,8 @@ class TaskCorpus(Corpus):
         tokens, targets = np.full((2, len(examples), T + 1), self.tokenizer.eot)
         scored = np.zeros(tokens.shape, bool)
         for row, example in enumerate(examples):
-            ids, labels, answer = self.encoded(example)
+            ids, labels, _, counted = self.encoded(example)
             tokens[row, : len(ids)], targets[row, : len(ids)] = ids, labels
-            scored[row, len(ids) - len(answer) - (not self.task.aligned) : len(ids)] = True
+            scored[row, : len(ids)] = counted
         batch = Batch.of(torch.from_numpy(tokens), self.tokenizer.eot, torch.from_numpy(scored), seeds)
         return replace(batch, labels=torch.from_numpy(targets)) if self.task.aligned else batch

@@ -3,21 +3,23 @@
 import errno
 import json
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from nanofuture.base.console import listed, notice
 from nanofuture.data.split_names import Names, Splits, by_name, plainly_held_out
 from nanofuture.flags import UserError
 
 HIDDEN = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
+T = TypeVar("T")
 
 
 class Roles(NamedTuple):
     train: list[Path]  # if `val` is empty, validation is still to be cut from these
     val: list[Path]
     unused: list[Path]
+    test: tuple[Path, ...] = ()  # those of `unused` that are held out by name; copies of their records must not train
 
 
 def shown(name: str) -> bool:
@@ -114,7 +116,16 @@ def assign(
         (roles.val if validates else roles.train if split == "train" else roles.unused).append(file)
     if splits and not roles.train:
         raise UserError(f"every file of {listed(sources)} is held out, so nothing is left to train on")
-    return roles
+    return roles._replace(test=tuple(file for file in roles.unused if splits[file]))
+
+
+def each_of(files: Sequence[Path], read: Callable[[Path], Iterable[T]]) -> Iterator[T]:
+    """For test files, which are read only to keep their copies out of training. One that cannot be is no obstacle."""
+    for file in files:
+        try:
+            yield from read(file)
+        except UserError as error:
+            notice(f"copies of what {file} holds may train, since it cannot be read: {error}")
 
 
 def report(roles: Roles) -> None:

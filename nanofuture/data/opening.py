@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,19 +12,18 @@ import numpy as np
 
 from nanofuture.config import Config
 from nanofuture.data import stdlib
+from nanofuture.data.chats import ChatCorpus
 from nanofuture.data.corpus import Corpus, Stream
 from nanofuture.data.examples import TaskCorpus
 from nanofuture.data.files import Roles, assign, find_files, report
-from nanofuture.data.pairs import PairCorpus
+from nanofuture.data.pairs import Fields, PairCorpus
 from nanofuture.data.shards import open_shards
-from nanofuture.data.sources import Document, check_encoding, check_fields, read_documents
-from nanofuture.data.splits import MAX_VAL, HeldOut, Piece, as_given, split_documents, whole
+from nanofuture.data.sources import MAX_TEXT, Document, begins_with_a_chat, check_encoding, check_fields, read_documents
+from nanofuture.data.splits import MAX_VAL, HeldOut, Piece, as_given, split_documents, whole, with_openings
 from nanofuture.data.task import Task
 from nanofuture.data.task_files import find_task, names_a_task
 from nanofuture.data.tokenizer import PIECE, Tokenizer, pieces
 from nanofuture.flags import UserError
-
-MAX_TEXT = 2**29  # bytes of text that --data reads whole
 
 
 class Rules(NamedTuple):
@@ -34,6 +34,8 @@ class Rules(NamedTuple):
     split: Callable[[Callable[[], Iterator[Document]], HeldOut], Iterable[Piece]] = split_documents
     as_given: Callable[[Iterable[Document], Iterable[Document], HeldOut], Iterable[Piece]] = as_given
     stdlib_val: Callable[[list[str]], Iterable[int]] = stdlib.held_out
+    tokenizer: type[Tokenizer] = Tokenizer
+    pairs: type[PairCorpus] = PairCorpus
 
 
 RULES = Rules()
@@ -45,22 +47,21 @@ def open_corpus(
     val_data: str | Path | None = None,
     encoding: str = "utf-8",
     rules: Rules = RULES,
-    fields: tuple[str, str] | None = None,
+    fields: Fields | None = None,
 ) -> Corpus:
     """`fields` name the prompt and the answer, if the files hold pairs."""
     data, val_data = str(data), str(val_data or "")
     if val_data and (names_a_task(data) or names_a_task(val_data)):
         raise UserError("a task brings its own validation, and validates nothing else; leave --val-data out")
-    if fields and not names_a_task(data):
+    if (fields and not names_a_task(data)) or holds_chats(data, encoding):
         roles = rules.assign([Path(data)], [Path(val_data)] if val_data else [])
         report(roles)
-        _check_readable(roles.train + roles.val, encoding)
-        return PairCorpus(roles, fields, encoding, Tokenizer(tokenizer_name or "bytes"))
-    corpus = _prepared(data, tokenizer_name)
+        return open_records(roles, fields, encoding, tokenizer_name, rules)
+    corpus = _prepared(data, tokenizer_name, rules)
     if isinstance(corpus, TaskCorpus):
         return corpus
-    tokenizer = corpus.tokenizer if corpus else Tokenizer(tokenizer_name or "bytes")
-    val_shards = _prepared(val_data, tokenizer.name) if val_data else None
+    tokenizer = corpus.tokenizer if corpus else rules.tokenizer(tokenizer_name or "bytes")
+    val_shards = _prepared(val_data, tokenizer.name, rules) if val_data else None
     held = HeldOut()
     if val_shards and not corpus:
         for piece in _decoded(val_shards.val):
@@ -79,46 +80,62 @@ def open_corpus(
     return corpus
 
 
-def open_whole(data: str, tokenizer_name: str | None, encoding: str = "utf-8") -> Corpus:
+def holds_chats(data: str, encoding: str) -> bool:
+    with suppress(UserError):  # opening the data will name its fault
+        is_a_path = data != "stdlib" and not names_a_task(data)
+        return is_a_path and begins_with_a_chat(assign([Path(data)]).train, encoding)
+    return False
+
+
+def open_records(
+    roles: Roles, fields: Fields | None, encoding: str, tokenizer_name: str | None, rules: Rules
+) -> PairCorpus:
+    """Pairs or, with no `fields`, chats."""
+    check_encoding(encoding)
+    tokenizer = rules.tokenizer(tokenizer_name or "bytes")
+    return rules.pairs(roles, fields, encoding, tokenizer) if fields else ChatCorpus(roles, encoding, tokenizer)
+
+
+def open_whole(data: str, tokenizer_name: str | None, encoding: str = "utf-8", rules: Rules = RULES) -> Corpus:
     """For scoring: all of `data` as the validation split."""
-    corpus = _prepared(data, tokenizer_name)
+    corpus = _prepared(data, tokenizer_name, rules)
     if isinstance(corpus, TaskCorpus):
         return corpus
     if data == "stdlib":
-        corpus = open_corpus(data, tokenizer_name)
+        corpus = open_corpus(data, tokenizer_name, rules=rules)
     if not corpus:
-        documents = _checked_documents(find_files(_text_path(data)), encoding, RULES)
-        corpus = _in_memory(whole(documents, "val"), Tokenizer(tokenizer_name or "bytes"), data)
+        documents = _checked_documents(find_files(_text_path(data)), encoding, rules)
+        corpus = _in_memory(whole(documents, "val"), rules.tokenizer(tokenizer_name or "bytes"), data)
     everything = Stream([*corpus.train.parts, *corpus.val.parts], corpus.tokenizer)
     Config.require(len(everything) >= 2, f"{data} is too short to score: it has {len(everything)} tokens")
     return Corpus(everything, everything)
 
 
-def _prepared(data: str, tokenizer_name: str | None) -> Corpus | None:
+def _prepared(data: str, tokenizer_name: str | None, rules: Rules) -> Corpus | None:
     """A task or shards: whatever is tokens already."""
     if task := find_task(data):
-        return TaskCorpus(task, _tokenizer_for(task, data, tokenizer_name))
+        return TaskCorpus(task, rules.tokenizer(_tokenizer_for(task, data, tokenizer_name)))
     if data == "stdlib" or not Path(data).is_dir() or not (shards := open_shards(Path(data))):
         return None
-    tokenizer = Tokenizer(shards[2] or tokenizer_name or "gpt2")
+    tokenizer = rules.tokenizer(shards[2] or tokenizer_name or "gpt2")
     if tokenizer_name not in (None, tokenizer.name):
         if not tokenizer.shares_ids_with(tokenizer_name):
             raise UserError(f"{data} is tokenised with {tokenizer.name}, but this run uses {tokenizer_name}")
-        tokenizer = Tokenizer(str(tokenizer_name))
+        tokenizer = rules.tokenizer(str(tokenizer_name))
     if tokenizer.dtype.itemsize > 2 and shards[0][0].path.suffix == ".bin":
         raise UserError(f".bin shards are read as uint16, too narrow for {tokenizer.name}; save them as .npy")
     return Corpus(Stream(shards[0], tokenizer), Stream(shards[1], tokenizer))
 
 
-def _tokenizer_for(task: Task, data: str, name: str | None) -> Tokenizer:
+def _tokenizer_for(task: Task, data: str, name: str | None) -> str:
     words = [*task.vocabulary]
     if words:
         distinct = all(isinstance(word, str) and word for word in words) and len(set(words)) == len(words)
         Config.require(distinct, f"the vocabulary of {data} must list strings, each once and none empty")
         Config.require(name in (None, json.dumps(words)), f"{data} has tokens of its own, which are not this run's")
-        return Tokenizer(json.dumps(words))
+        return json.dumps(words)
     Config.require(not task.kind or name in (None, "bytes"), f"{data} is spelled in bytes, not in {name!s:.60}")
-    return Tokenizer(name or "bytes")
+    return name or "bytes"
 
 
 def _text(data: str, val_data: str, has_val: bool, encoding: str, rules: Rules, held: HeldOut) -> Iterable[Piece]:
@@ -129,6 +146,7 @@ def _text(data: str, val_data: str, has_val: bool, encoding: str, rules: Rules, 
         roles = roles._replace(val=[], unused=roles.val + roles.unused)
     if paths:
         report(roles)
+    held.add_tests(roles.test, lambda file: rules.read([file], encoding=encoding))
     train, val = (_checked_documents(files, encoding, rules) for files in (roles.train, roles.val))
     if data == "stdlib":
         train, own_val = _stdlib(rules)
@@ -165,15 +183,11 @@ def _text_path(data: str) -> Path:
     return path
 
 
-def _check_readable(files: list[Path], encoding: str) -> None:
+def _checked_documents(files: list[Path], encoding: str, rules: Rules) -> Iterator[Document]:
     if sum(file.stat().st_size for file in files) > MAX_TEXT:
         raise _too_much(files[0] if len(files) == 1 else "the text")
     if files:
         check_encoding(encoding)
-
-
-def _checked_documents(files: list[Path], encoding: str, rules: Rules) -> Iterator[Document]:
-    _check_readable(files, encoding)
     check_fields(files, [], encoding)
     return rules.read(files, encoding=encoding)
 
@@ -184,10 +198,12 @@ def _too_much(name: str | Path) -> UserError:
 
 def _in_memory(text: Iterable[Piece], tokenizer: Tokenizer, name: str | Path) -> Corpus:
     splits, read = {"train": bytearray(), "val": bytearray()}, 0
-    for piece in text:
+    for piece in with_openings(text):
         if (read := read + len(piece.text)) > MAX_TEXT:  # a compressed file
             raise _too_much(name)
-        splits[piece.split] += tokenizer.encode(piece.text).astype(tokenizer.dtype).data
+        splits[piece.split] += (
+            tokenizer.encode_piece(piece.text, piece.opens, piece.closes).astype(tokenizer.dtype).data
+        )
         if piece.closes:
             splits[piece.split] += tokenizer.separator.data
     return Corpus(*(Stream([np.frombuffer(ids, tokenizer.dtype)], tokenizer) for ids in splits.values()))

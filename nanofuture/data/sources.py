@@ -6,10 +6,12 @@ import io
 import itertools
 import json
 import lzma
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,6 +20,7 @@ from nanofuture.data.tables import Check, Header, check_row, find_header, read_t
 from nanofuture.data.tokenizer import END_OF_TEXT, PIECE, pieces
 from nanofuture.flags import UserError
 
+MAX_TEXT = 2**29  # bytes of text that --data reads whole
 MAX_RECORD = 2**27  # characters in what is read whole: a JSON line or array, or a cell of a table
 JSON = (".jsonl", ".ndjson", ".jl", ".json")
 TABLES = {".csv": ",;\t", ".tsv": "\t,;"}  # the delimiters that a spreadsheet may have used
@@ -26,8 +29,8 @@ MARKER_LINE = re.compile(rf"(?<=\n)[ \t]*{re.escape(END_OF_TEXT)}[ \t]*(?:\n|\Z)
 Document = Iterable[str]  # its text, in pieces
 
 
-class MissingField(UserError):
-    pass
+Records = Iterator[tuple[Any, str]]  # each with its place, for messages
+FOR_TEXT = "name its text with data.py --field, or train on pairs with --prompt-field and --answer-field"
 
 
 def _zstd(path: Path) -> IO[bytes]:
@@ -52,28 +55,63 @@ def read_documents(
 ) -> Iterator[Document]:
     """A text file is one document, unless marker lines divide it. The other kinds hold one in each record."""
     for path in files:
-        if kind(path) in JSON:
-            yield from map(_joined, _json(path, fields, encoding))
-        elif kind(path) == ".parquet":
-            yield from map(_joined, _parquet(path, fields))
+        if kind(path) in (*JSON, ".parquet"):
+            yield from (_joined(_texts(*found, fields, FOR_TEXT)) for found in _records(path, fields, encoding))
         elif kind(path) in TABLES and (header := _header(path, fields, encoding)):
             yield from map(_joined, read_table(path, _lines(path, encoding), header, MAX_RECORD, check_row))
         else:
             yield from _between_markers(read_text(path, encoding))
 
 
-def read_records(path: Path, fields: Sequence[str], encoding: str) -> Iterator[list[str]]:
-    """The text of each of `fields`, record by record. A number in JSON is taken as it is written."""
-    if kind(path) in JSON:
-        return _json(path, fields, encoding, parse_int=str, parse_float=str)
-    if kind(path) == ".parquet":
-        return _parquet(path, fields)
+def read_records(path: Path, fields: Sequence[str], encoding: str, advice: str) -> Iterator[list[str]]:
+    """The text of each of `fields`, record by record. Numbers and booleans are text too. `advice` ends a refusal."""
+    if kind(path) in (*JSON, ".parquet"):
+        records = _records(path, fields, encoding, parse_int=str, parse_float=str)  # numbers as they are written
+        return (_texts(_spelled_out(record), where, fields, advice) for record, where in records)
     if kind(path) not in TABLES:
         raise UserError(f"{path} has no fields; records are read from JSON Lines, CSV, TSV and Parquet")
     if not (header := _header(path, fields, encoding)):
-        first = next(_lines(path, encoding), "").strip()
-        raise MissingField(f"{path} needs the columns {' and '.join(map(repr, fields))}; it begins {first!r:.80}")
+        first, wanted = next(_lines(path, encoding), "").strip(), " and ".join(map(repr, fields))
+        raise UserError(f"{path} needs the columns {wanted}, but begins {first!r:.80}; {advice}")
     return read_table(path, _lines(path, encoding), header, MAX_RECORD, check_row)
+
+
+def _spelled_out(record: Any) -> Any:
+    def spelled(value: Any) -> Any:
+        if isinstance(value, int | float | Decimal) and math.isfinite(value):
+            return str(value).lower()  # true and false, as in JSON
+        return value
+
+    return {field: spelled(value) for field, value in record.items()} if isinstance(record, dict) else record
+
+
+def read_chats(path: Path, encoding: str) -> Iterator[dict[str, Any]]:
+    """Records whose "messages" are turns, as OpenAI and transformers write them."""
+    if kind(path) not in (*JSON, ".parquet"):
+        raise UserError(f"{path} holds no chats; they are read from JSON Lines, JSON and Parquet")
+    for record, where in _records(path, None, encoding):
+        turns = record.get("messages") if isinstance(record, dict) else None
+        if not (isinstance(turns, list) and all(map(_is_turn, turns))):
+            raise UserError(f'{where} needs "messages": a list of turns, each with a "role" and text as "content"')
+        yield record
+
+
+def _is_turn(turn: Any) -> bool:
+    has_role = isinstance(turn, dict) and isinstance(turn.get("role"), str)
+    return has_role and (isinstance(turn.get("content"), str) or bool(turn.get("tool_calls")))
+
+
+def begins_with_a_chat(files: Iterable[Path], encoding: str) -> bool:
+    """By the first record. One that has a "text" too is text."""
+    with suppress(UserError, LookupError):  # reading the file in earnest will name its fault
+        for path in (path for path in files if kind(path) in (*JSON, ".parquet")):
+            for record, _ in _records(path, None, encoding):
+                return isinstance(record, dict) and "messages" in record and "text" not in record
+    return False
+
+
+def _records(path: Path, fields: Sequence[str] | None, encoding: str, **parsing: Any) -> Records:
+    return _parquet(path, fields) if kind(path) == ".parquet" else _json(path, encoding, **parsing)
 
 
 def has_records(path: Path, fields: Sequence[str], encoding: str) -> bool:
@@ -95,7 +133,7 @@ def check_fields(files: Iterable[Path], fields: Sequence[str], encoding: str) ->
         elif fields or kind(Path(path.stem)) in (*JSON, *TABLES):
             plain.append(path)
     if tables:
-        notice(f"{listed(tables)}: no column is named 'text', so all is read as plain text; see data.py --field")
+        notice(f"{listed(tables)}: no column is named 'text', so all is read as plain text; or {FOR_TEXT}")
     if plain:
         unused = "--field was not used for " if fields else "no records are looked for in "
         notice(f"{unused}{listed(plain)}: a {kind(plain[0]) or 'file with no ending'} is read as plain text")
@@ -186,7 +224,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
         yield _checked(line.removeprefix(BOM), path, encoding, number)
 
 
-def _json(path: Path, fields: Sequence[str], encoding: str, **parsing: Any) -> Iterator[list[str]]:
+def _json(path: Path, encoding: str, **parsing: Any) -> Records:
     """JSON Lines, or one value, such as an array, that may be spread over many lines."""
     lines, first = _lines(path, encoding), True
     for number, line in enumerate(lines, 1):
@@ -204,9 +242,9 @@ def _json(path: Path, fields: Sequence[str], encoding: str, **parsing: Any) -> I
             value = _whole_json(path, rest, f"{where} is not JSON", **parsing)
         if first and isinstance(value, list) and not _is_chat(value):
             for item, record in enumerate(value, 1):
-                yield _texts(record, fields, f"{path}, item {item}")
+                yield record, f"{path}, item {item}"
         else:
-            yield _texts(value, fields, where)
+            yield value, where
         first = False
 
 
@@ -229,45 +267,51 @@ def _header(path: Path, fields: Sequence[str], encoding: str) -> Header | None:
     return find_header(_lines(path, encoding), TABLES[kind(path)], fields)
 
 
-def _parquet(path: Path, fields: Sequence[str]) -> Iterator[list[str]]:
+def _parquet(path: Path, fields: Sequence[str] | None) -> Records:
+    """Only `fields` are read, if the file has them all."""
     need("data", "pyarrow")
     import pyarrow.parquet
 
+    def rows(batch: Any) -> list[dict[str, Any]]:
+        """Widened directly, a float32 0.1 would become 0.10000000149."""
+        columns = [c.cast("string").cast("float64") if c.type == pyarrow.float32() else c for c in batch.columns]
+        return pyarrow.record_batch(columns, names=batch.schema.names).to_pylist()
+
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            names = file.schema_arrow.names
-            if missing := [field for field in fields if field not in names]:
-                for batch in itertools.islice(file.iter_batches(batch_size=1), 1):
-                    _refuse_chat(batch.to_pylist()[0].values(), str(path))
-                only = ", ".join(names)
-                raise MissingField(f"{path} has no column {missing[0]!r}, only {only}; see data.py --field")
-            batches = file.iter_batches(batch_size=256, columns=list(dict.fromkeys(fields)), use_threads=False)
-            for number, record in enumerate(itertools.chain.from_iterable(b.to_pylist() for b in batches), 1):
-                yield _texts(record, fields, f"{path}, row {number}")
+            columns = [*dict.fromkeys(fields)] if fields and {*fields} <= {*file.schema_arrow.names} else None
+            batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
+            for number, record in enumerate(itertools.chain.from_iterable(map(rows, batches)), 1):
+                yield record, f"{path}, row {number}"
     except MemoryError:  # pyarrow's is an ArrowException too, but the file is not at fault
         raise
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path} cannot be read as Parquet ({error}); fetch it again") from error
 
 
-def _texts(record: Any, fields: Sequence[str], where: str) -> list[str]:
-    return [_text(record, field, where) for field in (fields if isinstance(record, dict) else fields[:1])]
+def _texts(record: Any, where: str, fields: Sequence[str], advice: str) -> list[str]:
+    return [_text(record, where, field, advice) for field in (fields if isinstance(record, dict) else fields[:1])]
 
 
-def _text(record: Any, field: str, where: str) -> str:
+def whole_characters(text: str) -> str:
+    """JSON can escape half a surrogate pair, as when a post is cut short inside an emoji."""
+    try:
+        text.encode()
+    except UnicodeError:
+        return re.sub("[\ud800-\udfff]", "\ufffd", text)
+    return text
+
+
+def _text(record: Any, where: str, field: str, advice: str) -> str:
     text = record.get(field) if isinstance(record, dict) else record
     if isinstance(text, str):
-        try:
-            text.encode()
-        except UnicodeError:  # JSON can escape half a surrogate pair, as when a post is cut short inside an emoji
-            return re.sub("[\ud800-\udfff]", "\ufffd", text)
-        return text
+        return whole_characters(text)
     if not isinstance(record, dict):
         _refuse_chat([record], where)
         raise UserError(f"{where} is {record!r:.40}, but a record is an object or a string")
     _refuse_chat([text] if field in record else record.values(), where)
     if field not in record:
-        raise MissingField(f"{where} has no field {field!r}, only {list(record)!r:.200}; see data.py --field")
+        raise UserError(f"{where} has no field {field!r}, only {list(record)!r:.200}; {advice}")
     raise UserError(f"{where} has {text!r:.40} in {field!r}, not text; mend or drop that record")
 
 
@@ -279,7 +323,10 @@ def _is_chat(value: Any) -> bool:
 
 def _refuse_chat(values: Iterable[Any], where: str) -> None:
     if any(map(_is_chat, values)):
-        raise UserError(f"{where} holds chat messages, not text; write each conversation as one string, under 'text'")
+        raise UserError(
+            f"{where} holds chat messages, not text; --data trains on a file of chats alone, with no field named, "
+            'if each record is {"messages": [{"role": ..., "content": ...}, ...]}'
+        )
 
 
 def read_prompts(path: Path, encoding: str = "utf-8") -> list[str]:
@@ -297,7 +344,9 @@ def read_prompts(path: Path, encoding: str = "utf-8") -> list[str]:
 
 
 def _prompts_in_records(path: Path, encoding: str) -> list[str]:
-    for field in ("prompt", "text"):
-        with suppress(MissingField):
-            return ["".join(texts) for texts in read_records(path, [field], encoding)]
-    raise UserError(f'{path} must have a field named "prompt" in every record, or else one named "text"')
+    if kind(path) in TABLES:
+        named = bool(_header(path, ["prompt"], encoding))
+    else:
+        named = any(isinstance(record, dict) and "prompt" in record for record, _ in _records(path, None, encoding))
+    advice = '--prompts needs a field named "prompt" in every record, or else one named "text"'
+    return ["".join(texts) for texts in read_records(path, ["prompt" if named else "text"], encoding, advice)]

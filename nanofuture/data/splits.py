@@ -3,10 +3,12 @@
 import hashlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from nanofuture.base.console import notice
+from nanofuture.data.files import each_of
 from nanofuture.data.sources import Document
 from nanofuture.flags import UserError
 
@@ -22,13 +24,14 @@ class Piece(NamedTuple):
     split: str  # "train" or "val"
     text: str
     closes: bool  # whether end-of-text follows
+    opens: bool = False  # whether a start token comes first; `with_openings` fills this in
 
 
 class HeldOut:
     """Remembers what validates. It compares pieces, as a document may not fit in memory; most have only one."""
 
-    def __init__(self) -> None:
-        self.digests: set[bytes] = set()
+    def __init__(self, digests: Iterable[bytes] = ()) -> None:
+        self.digests = set(digests)
         self.pieces = self.characters = self.copies = 0
 
     def add(self, text: str) -> str:
@@ -36,6 +39,10 @@ class HeldOut:
         self.pieces += 1
         self.characters += len(text)
         return text
+
+    def add_tests(self, files: Sequence[Path], read: Callable[[Path], Iterable[Document]]) -> None:
+        """Test files validate nothing, but their copies must not train either."""
+        self.digests.update(map(_digest, each_of(files, lambda file: itertools.chain.from_iterable(read(file)))))
 
     def is_full(self) -> bool:
         return self.characters >= MAX_VAL or self.pieces >= MAX_VAL_DOCUMENTS
@@ -54,7 +61,7 @@ class HeldOut:
 
     def report(self) -> None:
         if self.copies:
-            notice(f"documents left out of training, since they repeat validation text: {self.copies:,}")
+            notice(f"documents left out of training, since they repeat held-out text: {self.copies:,}")
 
 
 def _digest(text: str) -> bytes:
@@ -63,7 +70,7 @@ def _digest(text: str) -> bytes:
 
 def split_documents(documents: Callable[[], Iterator[Document]], held: HeldOut) -> Iterator[Piece]:
     """By document if that is fair to both splits. Few or lopsided documents give passages from all through them."""
-    fair, total, count = try_out(by_document(_distinct(documents(), HeldOut()), HeldOut()))
+    fair, total, count = try_out(by_document(_distinct(documents(), HeldOut(held.digests)), HeldOut()))
     if fair:
         yield from by_document(documents(), held)
     else:  # any document may give a passage, so none may come twice
@@ -164,6 +171,14 @@ def as_given(train: Iterable[Document], val: Iterable[Document], held: HeldOut) 
     """A split that the user made. Validation comes first, so that training can go without its copies."""
     yield from whole(map(held.noting, val), "val")
     yield from whole(map(held.removed_from, train), "train")
+
+
+def with_openings(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """A piece opens a document if it is the first of its split, or follows one that closes."""
+    closed = {"train": True, "val": True}
+    for piece in pieces:
+        yield piece._replace(opens=closed[piece.split])
+        closed[piece.split] = piece.closes
 
 
 def marking_the_last(document: Document) -> Iterator[tuple[str, bool]]:

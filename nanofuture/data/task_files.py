@@ -39,7 +39,7 @@ def names_a_task(data: str) -> bool:
 
 def is_task(cfg: Config) -> bool:
     """Whether the run's data is prompts and answers."""
-    return bool(cfg.prompt_field) or names_a_task(cfg.data)
+    return bool(cfg.prompt_field) or cfg.chats or names_a_task(cfg.data)
 
 
 def find_task(data: str) -> Task | None:

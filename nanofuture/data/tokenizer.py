@@ -60,16 +60,17 @@ class Tokenizer:
         elif name != "bytes":
             self.encoding = _encoding(name)
             self.eot, self.size = self.encoding.eot_token, self.encoding.n_vocab
+        self.ends: frozenset[int] = self.model.ends if self.model else frozenset([self.eot])  # each stops a sample
         self.identity = self.model.identity if self.model else name  # the same wherever its files are
         if self.words:
             self.identity = f"{len(self.words)} tokens of a task, {hashlib.sha256(name.encode()).hexdigest()[:16]}"
         # A GPU's matrix products are quickest at a multiple of 128.
         self.padded_size = self.size if name == "bytes" or self.words else -(-self.size // 128) * 128
         self.dtype = np.dtype(np.uint16 if self.size <= 2**16 else np.uint32)
-        self.separator = np.array([self.eot, *self.start], self.dtype)  # follows each document
+        self.separator = np.array([self.eot], self.dtype)  # follows each document
 
     def encode(self, text: str) -> np.ndarray:
-        """A literal <|endoftext|> stays text."""
+        """With no start token. A model's special tokens are read as such; elsewhere <|endoftext|> stays text."""
         if self.model:
             return self.model.encode(text)
         if self.words:
@@ -81,9 +82,44 @@ class Tokenizer:
         return self.encoding.encode_to_numpy(text, disallowed_special=())
 
     def encode_prompt(self, text: str) -> list[int]:
-        """As transformers does it with a model's tokenizer: with its start token, and reading its special ones."""
-        ids = self.model.encode(text, prompt=True) if self.model else self.encode(text)
-        return self.start + ids.tolist()
+        """The start of a document: with the model's start token, unless the text spells that out."""
+        ids = self.encode(text).tolist()
+        return ids if ids[: len(self.start)] == self.start else self.start + ids
+
+    def encode_piece(self, text: str, opens: bool, closes: bool) -> np.ndarray:
+        """Part of a document. `separator` will follow one that closes it, so its own end-of-text is dropped."""
+        if not self.model:
+            return self.encode(text)
+        ids = np.array(self.encode_prompt(text), self.dtype) if opens else self.model.encode_rest(text)
+        return ids[:-1] if closes and ids[-1:].tolist() == [self.eot] else ids
+
+    def encode_answer(self, prompt: str, answer: str) -> tuple[list[int], int]:
+        """An answer's ids, and the token that ends it. They follow the prompt's own ids, which a sample starts from."""
+        if not self.model:
+            return self.encode(answer).tolist(), self.eot
+        answer, end = self.without_end(answer)
+        before, whole = self.encode(prompt), self.encode(prompt + answer)
+        keeps_the_prompt = np.array_equal(whole[: len(before)], before)
+        return (whole[len(before) :] if keeps_the_prompt else self.model.encode_rest(answer)).tolist(), end
+
+    def without_end(self, answer: str) -> tuple[str, int]:
+        """An answer may spell out the token that ends it. Otherwise that is end-of-text."""
+        for end in self.ends if self.model else ():
+            if answer.rstrip().endswith(spelled := self.model.spelled(end)):
+                return answer.rstrip().removesuffix(spelled), end
+        return answer, self.eot
+
+    def require_template(self) -> None:
+        if not (self.model and self.model.auto.chat_template):
+            raise UserError(
+                f"chats need a chat template, and the tokenizer {self.name:.200} has none; "
+                "use an instruction-tuned model, or write each conversation as one string"
+            )
+
+    def encode_request(self, text: str) -> list[int]:
+        """A user's turn in the model's template, up to where the reply begins. The template writes any start token."""
+        self.require_template()
+        return self.encode(self.model.rendered([{"role": "user", "content": text}], reply_next=True)).tolist()
 
     def _longest_first(self, text: str) -> Iterator[int]:
         start = 0
@@ -112,7 +148,7 @@ class Tokenizer:
 
     @functools.cached_property
     def alphabetical(self) -> list[tuple[bytes, int]]:
-        return sorted((text, i) for i, text in self.vocabulary.items())
+        return sorted((text, i) for i, text in self.vocabulary.items() if i not in self.ends)
 
     def shares_ids_with(self, name: str | None) -> bool:
         if name and (self.model or _is_a_models(name)):  # such as an export's, beside the one that it was made from
@@ -121,6 +157,10 @@ class Tokenizer:
             return self.eot == other.eot and all(text in PADDING for _, text in ours ^ theirs)
         return _SAME_IDS.get(self.name, self.name) == _SAME_IDS.get(name or "", name)
 
+    def version(self) -> str:
+        """The name and, since a model's files can change under it, their digest."""
+        return f"{self.name}, whose files had the digest {self.model.digest}" if self.model else self.name
+
     def keep_in(self, folder: Path) -> None:
         """A model's tokenizer is copied, so that the folder opens with no network, and after the model has gone."""
         if self.model:
@@ -128,7 +168,7 @@ class Tokenizer:
 
     def unusable(self, vocab_size: int) -> list[int]:
         """The ids that a model has logits for but must never emit."""
-        return [i for i in range(vocab_size) if i not in self.vocabulary and i != self.eot]
+        return [i for i in range(vocab_size) if i not in self.vocabulary and i not in self.ends]
 
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
         """The text that each id completes, then what was left over. A character split across ids comes out whole."""

@@ -16,6 +16,7 @@ from nanofuture.data.tokenizer import PAD, PAD_BYTE, Tokenizer
 from nanofuture.extras.hub import LETTERS, TOKENIZER_FILES
 from nanofuture.extras.pretrained import FAMILIES, renamed, settings_of
 from nanofuture.flags import UserError
+from nanofuture.infer.prompts import reads_whole_prompts
 from nanofuture.model import Transformer
 from nanofuture.objective import Objective
 from nanofuture.training.loading import load
@@ -25,10 +26,11 @@ EOS = "<|end_of_text|>"
 TOLERANCE = 1e-4  # of the logits' size; rounding gave 3e-7 on the default run
 SCRATCH = "export.tmp"  # inside the folder, since that may be a mount of its own
 # In the order in which they are moved out of it. Without the last, the model does not load.
-FILES = ("model.safetensors", *TOKENIZER_FILES, "config.json")
+FILES = ("model.safetensors", *TOKENIZER_FILES)
+DTYPES = ("float32", "bfloat16", "float16")
 
 
-def export(model: Objective, folder: Path) -> None:
+def export(model: Objective, folder: Path, dtype: str | None = None) -> None:
     cfg, folder = model.cfg, Path(folder)
     if type(model.lm) is not Transformer:
         raise UserError(
@@ -44,12 +46,14 @@ def export(model: Objective, folder: Path) -> None:
     killed = scratch.is_dir() and all(path.name in (SCRATCH, *FILES, "lost+found") for path in folder.iterdir())
     if not (killed or is_empty(folder)):
         raise UserError(f"{folder} is not an empty folder; choose another")
-    need("eval", "transformers")
+    need("pretrained", "transformers")
     made = not folder.exists()
     with ExitStack() as once_unlocked, sole_writer(scratch):
         once_unlocked.callback(_tidy, folder, made)
-        _write(model, scratch)
-        _check(model, scratch)
+        _write(model, scratch, "float32")
+        _check(model, scratch)  # before any rounding, which could hide an altered backbone
+        if (dtype := dtype or _original_dtype(cfg)) != "float32":
+            _write(model, scratch, dtype)
         (folder / FILES[-1]).unlink(missing_ok=True)  # or another kill could leave a mixture of two exports that loads
         for name in FILES:
             if (scratch / name).exists():
@@ -68,20 +72,42 @@ def _tidy(folder: Path, made: bool) -> None:
         folder.rmdir()
 
 
-def _write(model: Objective, folder: Path) -> None:
+def _original_dtype(cfg: Config) -> str:
+    source = Tokenizer(str(cfg.tokenizer)).model
+    stated = source and cfg.pretrained and (source.config.get("dtype") or source.config.get("torch_dtype"))
+    return stated if stated in DTYPES else "float32"
+
+
+def _special_ids(tokenizer: Tokenizer, settings: dict[str, Any]) -> dict[str, Any]:
+    """For one of a model's configs. Its start and padding tokens stay, and it lists every token that ends a sample."""
+    auto, ends = tokenizer.model.auto, [tokenizer.eot, *sorted(tokenizer.ends - {tokenizer.eot})]
+    ids = {name: settings.get(name, getattr(auto, name)) for name in ("bos_token_id", "pad_token_id")}
+    ids = {name: i if i is None or 0 <= i < tokenizer.size else None for name, i in ids.items()}
+    return ids | {"eos_token_id": ends if ends[1:] else ends[0]}
+
+
+def _write(model: Objective, folder: Path, dtype: str) -> None:
     cfg, tokenizer = model.cfg, Tokenizer(str(model.cfg.tokenizer))
-    ends = {"bos_token_id": [*tokenizer.start, tokenizer.eot][0], "eos_token_id": tokenizer.eot}
-    theirs = transformers_like(cfg, tied=model.lm.head.weight is model.lm.embed.weight, **ends)
+    source = tokenizer.model
+    ids = {"bos_token_id": tokenizer.eot, "eos_token_id": tokenizer.eot}
+    ids = _special_ids(tokenizer, source.config) if source else ids
+    theirs = transformers_like(cfg, tied=model.lm.head.weight is model.lm.embed.weight, **ids)
     try:
         theirs.load_state_dict(renamed(cfg, model.lm.state_dict()))
     except RuntimeError as error:
         raise _altered(model, f"its weights do not fit ({str(error).strip():.200})") from error
-    if tokenizer.model:
+    theirs.to(getattr(torch, dtype))
+    if source:
+        source.save(folder)
         theirs.save_pretrained(folder, max_shard_size=2**62)  # one file
-        tokenizer.model.save(folder)
+        generation = source.generation | _special_ids(tokenizer, source.config | source.generation)
+        generation |= {"suppress_tokens": tokenizer.unusable(cfg.vocab_size) or None, "_from_model_config": False}
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
     else:
-        _write_with_our_tokenizer(theirs, tokenizer, folder, ends)
+        _write_with_our_tokenizer(theirs, tokenizer, folder, ids)
     config = json.loads((folder / "config.json").read_text()) | {"rope_theta": cfg.rope_base}  # for transformers 4
+    config |= {"rope_scaling": config["rope_parameters"]} if cfg.rope_scaling else {}
+    config |= {"whole_prompts": True} if reads_whole_prompts(cfg) else {}  # for our own `sample`
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     for file in folder.iterdir():
         with suppress(OSError):  # not every mounted disk has modes
@@ -143,13 +169,12 @@ def _altered(model: Objective, evidence: str) -> UserError:
 
 def transformers_like(cfg: Config, tied: bool = True, **options: Any) -> Any:
     """An untrained Qwen3 of this shape, or with --qk-norm none a Llama."""
-    need("eval", "transformers")
+    need("pretrained", "transformers")
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings = settings_of(cfg) | {"tie_word_embeddings": tied} | options
-    rope = {"rope_type": "default", "rope_theta": settings.pop("rope_theta")}
     family = "llama" if cfg.qk_norm == FAMILIES["llama"] else "qwen3"
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, rope_parameters=rope, **settings))
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
 
 
 def _tokenizer(tokenizer: Tokenizer, vocab_size: int) -> Any:
@@ -180,6 +205,7 @@ def _tokenizer(tokenizer: Tokenizer, vocab_size: int) -> Any:
 def export_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:
     """Write the inference model and its tokenizer for Hugging Face transformers."""
     parser.add_argument("folder", type=Path, help="a new or empty folder")
+    parser.add_argument("--dtype", choices=DTYPES, help="unset: that of the pretrained model, or else float32")
     args = parser.parse_args(argv)
-    export(load(cls, args.run, args.allow_changed_code), args.folder)
+    export(load(cls, args.run, args.allow_changed_code), args.folder, args.dtype)
     notice(f"wrote {args.folder}; load it with AutoModelForCausalLM and AutoTokenizer")

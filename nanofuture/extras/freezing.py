@@ -74,7 +74,8 @@ def _in_place_of_lm(model: Any, stand_in: nn.Module) -> Iterator[None]:
 
 
 def _commonest(model: Objective, corpus: Corpus, n: int) -> Tensor:
-    counts = torch.cat(corpus.first_inputs(model.cfg, COUNTED_TOKENS)).bincount(minlength=model.cfg.vocab_size).numpy()
+    scored = [x.targets[:, :-1][x.scored[:, :-1]] for x in corpus.first_sequences(model.cfg, COUNTED_TOKENS)]
+    counts = torch.cat(scored).bincount(minlength=model.cfg.vocab_size).numpy()
     commonest = np.argsort(-counts, kind="stable")[:n]  # among unseen ids, BPE's first are commonest
     notice(f"the {n:,} commonest tokens make up {counts[commonest].sum() / counts.sum():.1%} of the data")
     return torch.from_numpy(np.sort(commonest))

@@ -35,16 +35,17 @@ class Adapter(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        return prompt_ids(self.codec, "")[0]
+        start = self.codec.model.auto.bos_token_id if self.codec.model else None
+        return self.codec.eot if start is None else start
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         return self.codec.encode(string).tolist()
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """Scores from the first token that the continuation changes: all of " river", for "the ri" and "ver"."""
-        before, whole = self.tok_encode(context.rstrip()), self.tok_encode(context + continuation)
+        before, whole = map(self.codec.encode_prompt, (context.rstrip(), context + continuation))
         shared = len(os.path.commonprefix([before, whole]))  # type: ignore[type-var]
-        return self.codec.start + whole[:shared], whole[shared:]
+        return whole[:shared], whole[shared:]
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         return self._score([(context, continuation) for _, context, continuation in requests])
@@ -52,7 +53,10 @@ class Adapter(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         totals = []
         for request in tqdm(requests, disable=disable_tqdm):
-            windows = get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, self.T, 1)
+            ids = self.tok_encode(request.args[0])
+            if ids[:1] == [self.prefix_token_id]:  # the first window begins with that already
+                del ids[0]
+            windows = get_rolling_token_windows(ids, self.prefix_token_id, self.T, 1)
             totals.append(sum(log_p for log_p, _ in self._score(map(make_disjoint_window, windows))))
         return totals
 
@@ -85,7 +89,7 @@ class Adapter(TemplateLM):
     def _job(self, context: str, options: dict[str, Any]) -> tuple[list[int], int, Sampler, list[str]]:
         options = normalize_gen_kwargs(options, 256)
         budget, stops = options["max_gen_toks"], [stop for stop in options["until"] if stop]
-        prompt = prompt_ids(self.codec, context)
+        prompt = prompt_ids(self.codec, context) if context else [self.prefix_token_id]
         if budget < self.T:  # otherwise `hf` refuses, and we let the context slide
             prompt = prompt[budget - self.T :]
         self.samples += 1

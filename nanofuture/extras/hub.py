@@ -1,10 +1,14 @@
-"""Files of a Hugging Face model, from a folder or from the Hub, and the tokenizer among them. None of them is run."""
+"""A Hugging Face model's files, from a folder or the Hub, and its tokenizer. None of the model's own code is run."""
 
 import functools
 import hashlib
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -14,10 +18,12 @@ from nanofuture.base.disk import write_atomically
 from nanofuture.data.tokenizer import is_hub_name, kept_in
 from nanofuture.flags import UserError
 
-TOKENIZER_FILES = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json",
-    "chat_template.jinja",
+TOKENIZER_FILES = (  # config.json is among them, since it may decide the tokenizer's class and its end tokens
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
+    "generation_config.json", "config.json",
 )  # fmt: skip
+# Llama 3.2's template writes today's date, so a run could not resume tomorrow. This is the date in Llama 3.1's.
+TEMPLATE_DATE = datetime(2024, 7, 26)
 # Byte-level BPE writes each byte as one printable character: itself if it is one, and otherwise one from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -33,78 +39,124 @@ def fetched(name: str, files: tuple[str, ...]) -> Path:
 def _downloaded(name: str, files: tuple[str, ...]) -> Path:
     need("pretrained", "huggingface_hub")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     try:
         return Path(snapshot_download(name, allow_patterns=[*files]))
+    except GatedRepoError as error:
+        raise UserError(f"{name} is gated; accept its licence on its Hub page, then run: hf auth login") from error
+    except RepositoryNotFoundError as error:
+        raise UserError(
+            f"{name} is no folder here and no public model on the Hub; check its spelling, "
+            "or if it is private or gated, get access and run: hf auth login"
+        ) from error
     except Exception as error:  # each version of the library has errors of its own
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{name} is no folder here, and cannot be downloaded from the Hub ({cause:.300})") from error
 
 
-def settings_in(name: str | Path, text: bytes) -> dict[str, Any]:
+@contextmanager
+def reading(what: str | Path) -> Iterator[None]:
+    """transformers reports at length, and raises errors of many kinds for files that it cannot read."""
+    need("pretrained", "transformers")
+    from transformers.utils import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{name} is damaged ({error}); copy it again") from error
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise UserError(f"transformers cannot read {what} ({' '.join(str(error).split()):.300})") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 class ModelTokenizer:
-    """What a model's tokenizer.json defines. `files` are the contents of TOKENIZER_FILES."""
+    """A model's `AutoTokenizer`. `files` are the contents of TOKENIZER_FILES."""
 
     def __init__(self, files: dict[str, bytes]) -> None:
-        need("pretrained", "tokenizers")
         self.files = files
         self.identity = "sha256 " + hashlib.sha256(files["tokenizer.json"]).hexdigest()[:16]
-        self.for_data = self._backend()
-        self.for_data.encode_special_tokens = True  # which means: as ordinary text
-        self.size = max(self.for_data.get_vocab().values()) + 1
-        marked = self.for_data.encode("a")
+        self.digest = hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
+        self.byte_level = '"ByteLevel"' in json.dumps(self.settings("tokenizer.json").get("decoder"))
+        settings = {name: self.settings(name) for name in TOKENIZER_FILES[1:] if name.endswith(".json")}
+        self.config, self.generation = settings["config.json"], settings["generation_config.json"]
+        with reading("its tokenizer"), TemporaryDirectory() as folder:  # as a run's copy will be read
+            from transformers import AutoTokenizer
+
+            self.save(Path(folder))
+            self.auto = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.backend = self.auto.backend_tokenizer  # which threads can share
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        # A token that was added later, such as for padding, may have no embedding.
+        self.size = min(max(self.backend.get_vocab().values()) + 1, self.config.get("vocab_size") or 2**32)
+        self.special = {i for i, token in self.backend.get_added_tokens_decoder().items() if token.special}
+        marked = self.backend.encode("a")
         self.start: list[int] = marked.ids[: marked.sequence_ids.index(0)] if 0 in marked.sequence_ids else []
-        end = (self._settings("special_tokens_map.json") | self._settings("tokenizer_config.json")).get("eos_token")
-        self.eot: int = self.for_data.token_to_id(end["content"] if isinstance(end, dict) else end or "")
-        if self.eot is None:
+        self.eot: int = self.auto.eos_token_id
+        if self.eot is None or self.eot >= self.size:
             raise UserError("its tokenizer_config.json names no eos_token that is in the vocabulary")
+        self.turn_end = self._turn_end()
+        listed = np.ravel([(self.generation or self.config).get("eos_token_id")]).tolist()
+        self.ends = frozenset(i for i in (self.eot, self.turn_end, *listed) if i is not None and 0 <= i < self.size)
 
-    def _settings(self, file: str) -> dict[str, Any]:
-        return settings_in(f"its {file}", self.files.get(file, b"{}"))
-
-    def _backend(self) -> Any:
-        import tokenizers
-
+    def settings(self, file: str) -> dict[str, Any]:
         try:
-            backend = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"].decode("utf-8-sig"))
-        except Exception as error:  # the library raises nothing narrower
-            raise UserError(f"its tokenizer.json is damaged ({error}); copy it again") from error
-        backend.no_truncation()
-        backend.no_padding()
-        return backend
+            return {**json.loads(self.files.get(file, b"{}"))}
+        except (ValueError, TypeError) as error:
+            raise UserError(f"its {file} is damaged ({error}); copy it again") from error
 
-    @functools.cached_property
-    def for_prompts(self) -> Any:
-        """As in transformers, a special token that is spelled out counts as that token. Chat prompts need this."""
-        return self._backend()
+    def encode(self, text: str) -> np.ndarray:
+        ids = np.array(self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.uint32)
+        if ids.max(initial=0) >= self.size:
+            raise UserError(f"the text holds the token {self.spelled(ids.max())}, which the model has no embedding for")
+        return ids
 
-    def encode(self, text: str, prompt: bool = False) -> np.ndarray:
-        backend = self.for_prompts if prompt else self.for_data
-        return np.array(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.uint32)
+    def encode_rest(self, text: str) -> np.ndarray:
+        """Text that goes on from other text. Llama 2's tokenizer would put a space before it, but not after a line."""
+        line = self.encode("\n")
+        after = self.encode("\n" + text) if len(line) > 1 else line[:0]
+        return after[len(line) :] if len(after) and np.array_equal(after[: len(line)], line) else self.encode(text)
+
+    def spelled(self, token: int) -> str:
+        return self.backend.id_to_token(token)
+
+    def rendered(self, messages: list[dict[str, Any]], reply_next: bool = False, tools: Any = None) -> str:
+        options = dict(tools=tools, add_generation_prompt=reply_next, strftime_now=TEMPLATE_DATE.strftime)
+        try:
+            return self.auto.apply_chat_template(messages, tokenize=False, **options)
+        except Exception as error:  # a template may raise anything
+            raise UserError(f"the model's chat template refuses this chat ({error!s:.200})") from error
+
+    def _turn_end(self) -> int | None:
+        """The special token with which the template closes a reply. A base model does not list it as an end."""
+        with suppress(UserError):
+            chat = self.rendered([{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}])
+            return next((i for i in self.encode(chat.partition("REPLY")[2]).tolist() if i in self.special), None)
+        return None
 
     @functools.cached_property
     def vocabulary(self) -> dict[int, bytes]:
-        backend, bytes_of = self.for_data, {letter: byte for byte, letter in LETTERS.items()}
-        byte_level = '"ByteLevel"' in json.dumps(self._settings("tokenizer.json").get("decoder"))
+        backend, bytes_of = self.backend, {letter: byte for byte, letter in LETTERS.items()}
         added = backend.get_added_tokens_decoder()
 
-        def spelled(token: str, i: int) -> bytes:
+        def as_bytes(token: str, i: int) -> bytes:
             if i in added:
                 return token.encode()
-            if byte_level and bytes_of.keys() >= set(token):
+            if self.byte_level and bytes_of.keys() >= set(token):
                 return bytes(bytes_of[letter] for letter in token)
             if re.fullmatch("<0x[0-9A-F]{2}>", token):
                 return bytes.fromhex(token[3:5])
             return backend.decode([i, i])[len(backend.decode([i])) :].encode()  # a first token loses its space
 
-        never = {self.eot, *(self._settings("generation_config.json").get("suppress_tokens") or ())}
-        return {i: spelled(token, i) for token, i in backend.get_vocab().items() if i not in never}
+        never = {self.eot, *(self.generation.get("suppress_tokens") or ())}
+        return {i: as_bytes(token, i) for token, i in backend.get_vocab().items() if i not in never and i < self.size}
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,14 +1,13 @@
 """Llama and Qwen3 models are our `Transformer` under other names. These tables serve --init-from and `export`."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nanofuture.base.console import listed, need
+from nanofuture.base.console import listed
 from nanofuture.config import Config
-from nanofuture.extras.hub import fetched, has_tokenizer, settings_in
+from nanofuture.extras.hub import fetched, has_tokenizer, reading
 from nanofuture.flags import UserError
 
 FAMILIES = {"llama": "none", "qwen3": "head"}  # each one's --qk-norm
@@ -21,7 +20,6 @@ SETTINGS = {  # our flag, and its name in their config.json
     "kv_heads": "num_key_value_heads",
     "head_dim": "head_dim",
     "norm_eps": "rms_norm_eps",
-    "rope_base": "rope_theta",
     "max_context": "max_position_embeddings",
     "tie": "tie_word_embeddings",
 }
@@ -37,16 +35,11 @@ BLOCK_WEIGHTS = {
     "mlp.up": ["mlp.up_proj"],
     "mlp.down": ["mlp.down_proj"],
 }
-# What transformers takes for a setting that config.json leaves out.
-_UNSTATED = {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "tie_word_embeddings": False, "num_key_value_heads": None}
-UNSTATED: dict[str, dict[str, Any]] = {
-    "llama": _UNSTATED | {"head_dim": None, "max_position_embeddings": 2048},
-    "qwen3": _UNSTATED | {"head_dim": 128, "max_position_embeddings": 32768, "num_key_value_heads": 32},
-}
+ROPE_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")  # Llama 3.1's
 # With any other value, the model would compute something that ours does not.
 ONLY = {
     "hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "use_sliding_window": False,
-    "rope_type": "default", "partial_rotary_factor": 1.0, "quantization_config": None, "auto_map": None,
+    "partial_rotary_factor": 1.0, "quantization_config": None, "auto_map": None,
 }  # fmt: skip
 
 
@@ -54,19 +47,22 @@ def flags_of(name: str) -> dict[str, Any]:
     """The flags that make our `Transformer` this model. No weights are downloaded for one that is refused here."""
     path = fetched(name, ("config.json",)) / "config.json"
     Config.require(path.is_file(), f"{name} has no config.json")
-    config = settings_in(path, path.read_bytes())
-    family = str(config.get("model_type"))
+    with reading(path):
+        from transformers import AutoConfig, PreTrainedConfig
+
+        family = PreTrainedConfig.get_config_dict(path.parent)[0].get("model_type")
     Config.require(family in FAMILIES, f"{name} is a {family} model; only Llama and Qwen3 fit our Transformer")
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}  # as transformers 4 and 5 name them
-    config = UNSTATED[family] | config | {"rope_type": rope.get("type")} | rope
-    for setting, value in ONLY.items():
+    with reading(path):
+        config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False).to_dict()
+    config |= config["rope_parameters"]
+    scaled = config["rope_type"] == "llama3"
+    for setting, value in (ONLY | {"rope_type": "llama3" if scaled else "default"}).items():
         if config.get(setting) not in (None, value):
             raise UserError(f"{name} has {setting} = {config[setting]!r:.80}, which our Transformer does not compute")
-    if lacking := [theirs for theirs in SETTINGS.values() if theirs not in config]:
-        raise UserError(f"{path} lacks {listed(lacking)}")
     flags = {ours: config[theirs] for ours, theirs in SETTINGS.items()}
-    flags["kv_heads"] = flags["kv_heads"] or flags["heads"]
-    flags |= {"qk_norm": FAMILIES[family], "tokenizer": name}
+    flags["rope_base"] = config["rope_theta"]
+    flags["rope_scaling"] = tuple(float(config[setting]) for setting in ROPE_SCALING) if scaled else None
+    flags |= {"qk_norm": FAMILIES[family], "tokenizer": name, "whole_prompts": bool(config.get("whole_prompts"))}
     return flags | {"pretrained": True, "size": None, "embed_lr_scale": 1.0}  # its embeddings are as small as a matrix
 
 
@@ -79,7 +75,10 @@ def settings_of(cfg: Config) -> dict[str, Any]:
     """The other way round: config.json's settings for a model of these flags."""
     settings = {theirs: getattr(cfg, ours) for ours, theirs in SETTINGS.items()}
     head_dim, context = cfg.head_dim or cfg.width // cfg.heads, max(cfg.seq_len, cfg.max_context)
-    return settings | {"head_dim": head_dim, "max_position_embeddings": context}
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": cfg.rope_base}
+    if cfg.rope_scaling:
+        rope |= dict(zip(ROPE_SCALING, [*cfg.rope_scaling[:3], int(cfg.rope_scaling[3])]), rope_type="llama3")
+    return settings | {"head_dim": head_dim, "max_position_embeddings": context, "rope_parameters": rope}
 
 
 def renamed(cfg: Config, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -102,42 +101,23 @@ def renamed(cfg: Config, weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def load_weights(name: str, cfg: Config, weights: dict[str, Tensor]) -> None:
-    """Fill in `weights`, which are those of an `lm`, a tensor at a time."""
-    need("pretrained", "safetensors")
-    from safetensors import SafetensorError, safe_open
+    """Fill in `weights`, which are those of an `lm`."""
+    folder = fetched(name, ("config.json", "model*.safetensors", "model.safetensors.index.json"))
+    safe = any(folder.glob("model*.safetensors"))
+    Config.require(safe, f"{name} has no model.safetensors; other formats can run code, and are not read")
+    with reading(f"the model.safetensors of {name}"):
+        from transformers import AutoModelForCausalLM
 
-    waiting = renamed(cfg, weights)
-    tied_head = waiting.pop("lm_head.weight") if cfg.tie else None
-    for path in _weight_files(name):
-        try:
-            file = safe_open(path, "pt")
-        except SafetensorError as error:
-            raise UserError(f"{path} is truncated or damaged ({error}); copy it again") from error
-        for key in sorted(file.keys(), reverse=True):  # the head last
-            stored = file.get_tensor(key)
-            if key.endswith("rotary_emb.inv_freq"):  # early files store it, though it follows from the settings
-                continue
-            if not stored.is_floating_point() or stored.element_size() < 2:
-                raise UserError(f"{name} has quantised weights ({key} is {stored.dtype}); use the model's original")
-            if key == "lm_head.weight" and cfg.tie:
-                waiting[key] = stored  # compared below, once the embeddings are in
-            elif key not in waiting or waiting[key].shape != stored.shape:
-                raise UserError(
-                    f"{name} has a weight {key} of shape {tuple(stored.shape)}, and our model has none such"
-                )
-            else:
-                waiting.pop(key).copy_(stored)
-    if tied_head is not None and not torch.equal(waiting.pop("lm_head.weight", tied_head).to(tied_head), tied_head):
+        options = dict(use_safetensors=True, trust_remote_code=False, ignore_mismatched_sizes=True)
+        model, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    ours, theirs = renamed(cfg, weights), model.state_dict()
+    misfits = {key for key, *_ in found["mismatched_keys"]} | {*found["unexpected_keys"]}
+    misfits |= {key for key in theirs if key not in ours or ours[key].shape != theirs[key].shape}
+    if misfits:
+        raise UserError(f"{name} has weights that our model lacks, or has in another shape ({listed(sorted(misfits))})")
+    if lacking := {*found["missing_keys"], *ours.keys() - theirs.keys()}:
+        raise UserError(f"{name} lacks weights that this script's model needs ({listed(sorted(lacking))})")
+    if cfg.tie and not torch.equal(theirs["lm_head.weight"], theirs["model.embed_tokens.weight"]):
         raise UserError(f"{name} says that its head is tied to its embeddings, but stores a different one")
-    if waiting:
-        raise UserError(f"{name} lacks weights that this script's model needs ({listed(waiting)})")
-
-
-def _weight_files(name: str) -> list[Path]:
-    folder = fetched(name, ("model*.safetensors", "model.safetensors.index.json"))
-    if (folder / "model.safetensors").is_file():
-        return [folder / "model.safetensors"]
-    index = folder / "model.safetensors.index.json"
-    Config.require(index.is_file(), f"{name} has no model.safetensors; other formats can run code, and are not read")
-    shards = settings_in(index, index.read_bytes()).get("weight_map", {}).values()
-    return [folder / Path(shard).name for shard in sorted(set(shards))]
+    for key, weight in ours.items():
+        weight.copy_(theirs[key])

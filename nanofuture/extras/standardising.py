@@ -1,6 +1,5 @@
 """In a pretrained model's states a few huge channels would drown the rest, so modules that read them rescale them."""
 
-import math
 from typing import Any
 
 import torch
@@ -38,8 +37,12 @@ def standardised(f: nn.Module, cfg: Config) -> nn.Module:
 def measure_states(model: Objective, corpus: Corpus) -> None:
     """Before the first step, on the first batches. A module that --init-from has filled in keeps its values."""
     if new := [m for m in model.modules() if isinstance(m, Standardised) and not m.mean.any()]:
-        sequences = corpus.first_inputs(model.cfg, MEASURED_TOKENS)[: math.ceil(MEASURED_TOKENS / model.cfg.seq_len)]
-        h = torch.cat([model.lm.states(x[None].to(model.device))["h"][0] for x in sequences])  # (tokens, D)
+        states = []
+        for sequence in corpus.first_sequences(model.cfg, MEASURED_TOKENS):
+            batch = sequence.to(model.device)
+            in_a_loss = batch.valid(1) | batch.valid(2, prompt=True)  # not padding, nor a prompt that no loss reads
+            states.append(model.lm.states(batch.inputs)["h"][in_a_loss])
+        h = torch.cat(states)  # (tokens, D)
         for module in new:
             module.mean.copy_(h.mean(0))
             module.std.copy_(h.std(0).clamp(min=1e-3))

@@ -1,7 +1,7 @@
 """A task's accuracy, from answers that the model gives by itself."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from torch import Tensor
 from nanofuture.base.ranks import rank, ranks, summed
 from nanofuture.batch import Batch
 from nanofuture.data.examples import TaskCorpus
-from nanofuture.data.task import Example
+from nanofuture.data.task import Example, Task
+from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.flags import UserError
 from nanofuture.infer.decode import can_draft
 from nanofuture.model import Cache, LanguageModel
@@ -22,7 +23,7 @@ def accuracies(model: Objective, lm: LanguageModel, corpus: TaskCorpus, tokens: 
     for split in corpus.tests:
         totals = torch.zeros(2, 2, dtype=torch.float64)  # the sum of scores, and their number
         for batch, examples in corpus.testing(model.cfg, split, tokens, rank(), ranks()):
-            for total, ids in zip(totals, predictions(model, lm, corpus, batch.to(model.device))):
+            for total, ids in zip(totals, predictions(model, lm, corpus, batch.to(model.device), examples)):
                 found = scores(corpus, examples, answers(corpus, examples, batch, ids))
                 total += torch.tensor([sum(found), len(found)])
         for name, (total, count) in zip(("accuracy", "dynamics_accuracy"), summed(totals).tolist()):
@@ -44,10 +45,21 @@ def by_position(model: Objective, lm: LanguageModel, corpus: TaskCorpus, tokens:
     return {f"{name}_by_position": (torch.cat(x).sum(0) / count)[count > 0].tolist() for name, x in right.items()}
 
 
-def predictions(model: Objective, lm: LanguageModel, corpus: TaskCorpus, batch: Batch) -> Iterator[Tensor]:
-    """The model's tokens in the place of `batch.targets`, (B, T+1); then, if it has them, its dynamics model's."""
+def predictions(
+    model: Objective, lm: LanguageModel, corpus: TaskCorpus, batch: Batch, to_match: list[Example] | None = None
+) -> Iterator[Tensor]:
+    """The model's tokens in the place of `batch.targets`, (B, T+1); then, if it has them, its dynamics model's.
+
+    With `to_match`, the batch's examples, only the scores are wanted. An exact match is then given up once it fails.
+    """
+
+    def is_wrong(row: int, ids: list[int]) -> bool:
+        if not to_match or type(corpus.task) is not Task:
+            return False
+        return not to_match[row][1].encode().lstrip().startswith(_bytes(corpus.tokenizer, ids).lstrip())
+
     if not corpus.task.aligned:
-        yield _written(lm, batch, corpus.task.temperature, corpus.tokenizer.eot)
+        yield _written(lm, batch, corpus.task.temperature, corpus.tokenizer, is_wrong)
         return
     states = lm.states(batch.inputs)
     yield torch.cat([batch.tokens[:, :1], lm.head.score(states[lm.reads], batch.inputs)[1]], dim=1)
@@ -59,42 +71,59 @@ def predictions(model: Objective, lm: LanguageModel, corpus: TaskCorpus, batch: 
             yield torch.cat([batch.tokens[:, :1], lm.head.score(torch.cat(rollout[:T], 1), batch.inputs)[1]], dim=1)
 
 
-def _written(lm: LanguageModel, batch: Batch, temperature: float, eot: int) -> Tensor:
+def prompt_lengths(batch: Batch) -> Tensor:
+    """Where each sequence's answer begins, (B,). In a chat, that is its last reply."""
+    begins = batch.scored[:, 1:] & ~batch.scored[:, :-1]
+    return (begins * torch.arange(1, begins.size(1) + 1, device=begins.device)).amax(1)
+
+
+def _written(lm: LanguageModel, batch: Batch, temperature: float, tokenizer: Tokenizer, is_wrong: Callable) -> Tensor:
     """All sequences advance together. One that is still in its prompt takes its next token from there."""
-    T, noise = batch.inputs.size(1), batch.random()
-    prompts = batch.scored.long().argmax(1)  # their lengths, (B,)
+    T, noise, prompts = batch.inputs.size(1), batch.random(), prompt_lengths(batch)
     rows, cache, ended = batch.tokens.clone(), Cache(T), torch.zeros_like(prompts, dtype=torch.bool)
+    ends, unusable = rows.new_tensor([*tokenizer.ends]), rows.new_tensor(tokenizer.unusable(len(lm.head.weight)))
     for n in range(int(prompts.min()), T + 1):
         z = lm(rows[:, cache.length : n], cache)[:, -1].float()
+        z[:, unusable] = -torch.inf  # as in `sample`
         token = z.argmax(-1)
         if temperature:
             u = noise.gather(1, (n - prompts).clamp(min=0)[:, None])
             token = ((z / temperature).softmax(-1).cumsum(-1)[:, :-1] <= u).sum(-1)
         rows[:, n] = torch.where(n < prompts, rows[:, n], token)
-        ended |= (n >= prompts) & (token == eot)
-        if ended.all():
+        ended |= (n >= prompts) & torch.isin(token, ends)
+        if all(is_wrong(i, rows[i, prompts[i] : n + 1].tolist()) for i in (~ended).nonzero()[:, 0].tolist()):
             break
     return rows
 
 
+def _bytes(tokenizer: Tokenizer, ids: list[int]) -> bytes:
+    """An id with no text is spelled so that it cannot be right."""
+    return b"".join(tokenizer.vocabulary.get(i, b"\xff") for i in ids)
+
+
 def answers(corpus: TaskCorpus, examples: list[Example], batch: Batch, ids: Tensor) -> list[str]:
-    """The text of each sequence's answer in `ids`. An id with no text is spelled so that it cannot be right."""
+    """The text of each sequence's answer in `ids`."""
     tokenizer, texts = corpus.tokenizer, []
-    for row, scored, (_, answer) in zip(ids.tolist(), batch.scored.tolist(), examples):
-        written = row[scored.index(True) :]
+    for row, start, count, example in zip(
+        ids.tolist(), prompt_lengths(batch).tolist(), batch.scored.sum(1).tolist(), examples
+    ):
         if corpus.task.aligned:
-            written = written[: sum(scored)]
-        elif tokenizer.eot in written:
-            written = written[: written.index(tokenizer.eot)]
-        text = b"".join(tokenizer.vocabulary.get(i, b"\xff") for i in written).decode(errors="replace")
-        if tokenizer.model and tokenizer.decode(tokenizer.encode(answer)) == " " + answer:  # Llama 2's adds that
-            text = text.removeprefix(" ")
+            written = row[start : start + count]
+        else:
+            written = [*itertools.takewhile(lambda i: i not in tokenizer.ends, row[start:])]
+        text = _bytes(tokenizer, written).decode(errors="replace")
+        if tokenizer.model and tokenizer.decode(corpus.encoded(example).answer) == " " + _wanted(corpus, example):
+            text = text.removeprefix(" ")  # some tokenizers add that after a special token
         texts.append(text)
     return texts
 
 
+def _wanted(corpus: TaskCorpus, example: Example) -> str:
+    return corpus.tokenizer.without_end(example[1])[0]
+
+
 def scores(corpus: TaskCorpus, examples: list[Example], written: list[str]) -> list[float]:
-    found = [corpus.task.score(prompt, text, answer) for (prompt, answer), text in zip(examples, written)]
+    found = [corpus.task.score(example[0], text, _wanted(corpus, example)) for example, text in zip(examples, written)]
     for score in found:
         if not hasattr(score, "__float__") or not 0 <= score <= 1:
             raise UserError(f"a task's score must be True, False or a number from 0 to 1; it gave {score!r:.40}")

@@ -11,7 +11,7 @@ import torch
 
 from nanofuture.fast.onednn import Packed
 from nanofuture.flags import UserError
-from nanofuture.infer.decode import Sampler, as_ids, context_length, decoding, to_host
+from nanofuture.infer.decode import Sampler, Stop, as_ids, context_length, decoding, stop_ids, to_host
 from nanofuture.model import Cache
 from nanofuture.objective import Objective
 
@@ -24,7 +24,7 @@ def generate_batch(
     prompts: Sequence[str | Sequence[int]],
     tokens: int | Sequence[int],
     samplers: Sequence[Sampler],
-    stop: int | None = None,
+    stop: Stop = None,
     head: str = "ntp",
     done: Callable[[int, list[int]], bool] | None = None,
 ) -> list[list[int]]:
@@ -39,7 +39,7 @@ def generate_batch(
     def add(i: int, logits: np.ndarray) -> bool:
         """One token to sequence i. Returns whether it goes on."""
         token = samplers[i].draw(samplers[i].distribution(logits))
-        if token == stop:
+        if token in stop_ids(stop):
             return False
         contexts[i].append(token)
         made[i].append(token)

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -23,6 +23,7 @@ from nanofuture.model import Cache, States
 from nanofuture.objective import Objective
 
 BLOCK = 256  # tokens: see `Sampler.draw`
+Stop = int | Collection[int] | None  # the id that ends a sample, or several
 
 
 class Token(NamedTuple):
@@ -187,6 +188,10 @@ def can_draft(model: Objective) -> bool:
         return next(model.draft(model.lm.states(tokens), lambda k: tokens), None) is not None
 
 
+def stop_ids(stop: Stop) -> Collection[int | None]:
+    return stop if isinstance(stop, Collection) else [stop]
+
+
 def generate(
     model: Objective,
     prompt: str | Sequence[int],
@@ -194,7 +199,7 @@ def generate(
     sampler: Sampler,
     draft: int | Literal["auto"] = 0,
     confidence: float = 0.0,
-    stop: int | None = None,
+    stop: Stop = None,
     head: str = "ntp",
 ) -> Iterator[Token]:
     """Up to `tokens` tokens after `prompt`, ending before `stop`. `draft` changes their speed, not their distribution.
@@ -209,7 +214,7 @@ def generate(
     drafter = Drafter(model, sampler, LONGEST if draft == "auto" else draft, confidence, cache.capacity)
     passes: list[tuple[int, States]] = []  # their states wait here, so that a pass with no draft does no more work
     store, packed = Cache(cache.capacity), Packed.shared()
-    most = 0  # tokens to draft for the next pass
+    most, ends = 0, stop_ids(stop)  # `most` tokens are drafted for the next pass
     while tokens > 0:
         with decoding(model, kind), packed:  # for one pass, since the caller's code runs at each `yield`
             proposals = drafter.propose(_store(passes, store), context, most) if most > 0 else []
@@ -219,7 +224,7 @@ def generate(
             if draft == "auto" and not pacer:
                 pacer = Pacer(draft_costs(model, states, drafter.head))
         for token in sampler.verify(logits, proposals):
-            if token.id == stop:
+            if token.id in ends:
                 return
             yield token
             context.append(token.id)
@@ -236,13 +241,13 @@ def generate(
             drafter.restart()
 
 
-def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """An empty prompt stands for the start of a document."""
+def prompt_ids(tokenizer: Tokenizer, prompt: str, chat: bool = False) -> list[int]:
+    """An empty prompt stands for the start of a document. With `chat`, the prompt is a user's turn."""
     try:
         prompt.encode()
     except UnicodeError as error:
         raise UserError("the prompt is not valid UTF-8") from error
-    return tokenizer.encode_prompt(prompt) or [tokenizer.eot]
+    return tokenizer.encode_request(prompt) if chat else tokenizer.encode_prompt(prompt) or [tokenizer.eot]
 
 
 def as_ids(model: Objective, prompt: str | Sequence[int]) -> list[int]:

@@ -2,6 +2,9 @@
 
 A model that knows " river" has never seen " ri" followed by "ver", nor a lone space before a word. So the prompt's last
 tokens are taken back, and the model chooses among the tokens that begin with their text (token healing).
+
+That asks the model about positions inside the prompt. Training on prompts and answers never scores those, so such a
+model reads a prompt as it is, and so does any model where the prompt is written in a template.
 """
 
 import bisect
@@ -12,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from nanofuture.config import Config
+from nanofuture.data.task_files import is_task
 from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.infer.batched import batches, generate_batch
 from nanofuture.infer.decode import Sampler, Token, context_length, decoding, generate
@@ -19,6 +24,10 @@ from nanofuture.objective import Objective
 
 BACK = 8  # the most tokens that are taken back; " riv" may be " r" and "iv"
 Endings = dict[int, tuple[bytes, list[int]]]  # by position: the prompt's text from there on, and the ids that cover it
+
+
+def reads_whole_prompts(cfg: Config) -> bool:
+    return cfg.whole_prompts or is_task(cfg)
 
 
 def continue_text(
@@ -29,7 +38,7 @@ def continue_text(
     if tokens > 0:
         [(prompt, added)] = heal(model, tokenizer, [prompt], [sampler], options.get("head", "ntp"))
         first = [Token(prompt[-1], "plain")] if added else []
-    rest = generate(model, prompt, tokens - len(first), sampler, stop=tokenizer.eot, **options)
+    rest = generate(model, prompt, tokens - len(first), sampler, stop=tokenizer.ends, **options)
     made, again = itertools.tee(rest)
     parts = itertools.chain([added] if added else [], (tokenizer.vocabulary.get(token.id, b"") for token in made))
     return itertools.zip_longest(tokenizer.stream_bytes(parts), itertools.chain(first, again))  # type: ignore[return-value]
@@ -58,7 +67,7 @@ def continue_texts(
     stops = until or [()] * len(prompts)
     left = [n - bool(added) for n, (_, added) in zip(tokens, healed)]
     made = generate_batch(
-        model, [ids for ids, _ in healed], left, samplers, tokenizer.eot, head, ended if until else None
+        model, [ids for ids, _ in healed], left, samplers, tokenizer.ends, head, ended if until else None
     )
     texts = [text(i, ids) for i, ids in enumerate(made)]
     for i, its_stops in enumerate(stops):
@@ -73,6 +82,8 @@ def heal(
     """For each prompt, ids whose text begins with its own, drawn by their probability, and the bytes that they add."""
     lm, T = model.language_model(head), context_length(model.cfg)
     device, healed = lm.head.weight.device, [(prompt[-T:], b"") for prompt in prompts]
+    if reads_whole_prompts(model.cfg):
+        return healed
     copies: dict[tuple[int, ...], list[int]] = {}  # equal prompts are read once
     for i, (prompt, _) in enumerate(healed):
         copies.setdefault(tuple(prompt), []).append(i)
@@ -96,6 +107,8 @@ def heal(
 
 
 def _endings(tokenizer: Tokenizer, prompt: Sequence[int]) -> Endings:
+    if tokenizer.model and tokenizer.model.special.intersection(prompt[len(tokenizer.start) :]):
+        return {}
     endings, tail = {}, b""
     for position in reversed(range(max(len(prompt) - BACK, 0), len(prompt))):
         if prompt[position] not in tokenizer.vocabulary:

@@ -18,8 +18,8 @@ from nanofuture.data.corpus import Corpus
 from nanofuture.data.examples import TaskCorpus
 from nanofuture.fast.compiling import autocast_once, uncompiled, without_cudnn_attention
 from nanofuture.fast.onednn import Packed
-from nanofuture.infer.answers import accuracies
-from nanofuture.infer.decode import Sampler, generate
+from nanofuture.infer.answers import accuracies, prompt_lengths
+from nanofuture.infer.decode import Sampler, Token, generate
 from nanofuture.infer.shortlist import narrowed, shortlist_of
 from nanofuture.model import States
 from nanofuture.objective import Objective
@@ -125,22 +125,40 @@ def draft_on_real_text(model: Objective, corpus: Corpus, tokens: int = 0) -> dic
 
 
 def held_out_prompts(model: Objective, corpus: Corpus, n: int) -> list[list[int]]:
-    """The first quarter of n validation rows, evenly spread."""
+    """The first quarter of n validation rows, evenly spread; or n of a task's test prompts."""
     T = model.cfg.seq_len
+    if isinstance(corpus, TaskCorpus):
+        batches = corpus.validation(model.cfg, n * T)
+        prompts = [row[:length] for b in batches for row, length in zip(b.tokens.tolist(), prompt_lengths(b).tolist())]
+        return prompts[:: max(len(prompts) // n, 1)][:n]
     return [row for b in corpus.validation(model.cfg, n * T) for row in b.tokens[:, : max(T // 4, 1)].tolist()]
 
 
 def accepted_per_step(model: Objective, corpus: Corpus, temperature: float, prompts: int = 16) -> float:
     """Tokens gained per verifying pass in real decoding, the verifier's own token included."""
     sampler = Sampler(temperature)
-    budget, steps = min(model.cfg.seq_len // 2, 128), []
+    T, steps = model.cfg.seq_len, []
     with evaluating(model):
         for prompt in held_out_prompts(model, corpus, prompts):
-            made = generate(model, prompt, budget + HORIZON + 2, sampler, HORIZON)
+            if isinstance(corpus, TaskCorpus):
+                budget = min(T - len(prompt), 128)
+                made = _answer(generate(model, prompt, budget + HORIZON + 2, sampler, HORIZON), corpus.tokenizer.ends)
+            else:
+                budget = min(T // 2, 128)
+                made = generate(model, prompt, budget + HORIZON + 2, sampler, HORIZON)
             ends = [i for i, token in enumerate(made) if token.origin != "drafted"]
             # The pass over the prompt had no draft, and the budget cuts the last drafts short.
             steps += [end - start for start, end in itertools.pairwise(ends) if start <= budget]
-    return sum(steps) / len(steps)
+    return statistics.fmean(steps or [1])
+
+
+def _answer(made: Iterator[Token], ends: frozenset[int]) -> Iterator[Token]:
+    """Up to its end token, which closes a pass even if it was drafted."""
+    for token in made:
+        if token.id in ends:
+            yield Token(token.id, "plain")
+            return
+        yield token
 
 
 def latent_health(name: str, latents: list[torch.Tensor]) -> dict[str, float]:

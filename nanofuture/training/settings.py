@@ -1,6 +1,7 @@
 """The one place where a new run's flags are settled. config.py gives the order."""
 
 import io
+import math
 from collections.abc import Callable
 from contextlib import redirect_stderr, suppress
 from dataclasses import asdict
@@ -10,9 +11,11 @@ from typing import Any
 from nanofuture.base.arguments import in_own_types
 from nanofuture.base.console import notice
 from nanofuture.config import CLASSIC, GPU_SIZES, Config
+from nanofuture.data.chats import ChatCorpus
 from nanofuture.data.corpus import Corpus
 from nanofuture.data.examples import TaskCorpus
-from nanofuture.data.opening import open_corpus
+from nanofuture.data.opening import holds_chats, open_corpus
+from nanofuture.data.pairs import fields_of
 from nanofuture.data.task_files import UNCONFIRMED, is_task, names_a_task
 from nanofuture.flags import UserError, spelled
 from nanofuture.objective import Objective
@@ -23,7 +26,7 @@ from nanofuture.training.stored import how_to_read
 
 SHAPE = (
     "size", "layers", "width", "ffn", "heads", "kv_heads", "head_dim", "qk_norm", "norm_eps", "rope_base", "seq_len",
-    "max_context", "vocab_size", "tokenizer", "pretrained", "embed_lr_scale",
+    "max_context", "vocab_size", "tokenizer", "pretrained", "embed_lr_scale", "rope_scaling",
 )  # fmt: skip
 # These change where, how fast and how verbosely a run goes, never what it computes.
 LOGISTICS = (
@@ -43,8 +46,7 @@ CLASSIC_SCHEDULES: dict[str | None, dict[str, Any]] = {
 
 def corpus_of(cfg: Config) -> Corpus:
     """The data of a run, as that run reads and splits it."""
-    fields = (cfg.prompt_field, cfg.answer_field) if cfg.prompt_field and cfg.answer_field else None
-    return open_corpus(cfg.data, cfg.tokenizer, cfg.val_data, fields=fields, **how_to_read(cfg))
+    return open_corpus(cfg.data, cfg.tokenizer, cfg.val_data, fields=fields_of(cfg), **how_to_read(cfg))
 
 
 def is_smoke_test(size: str | None, data: str) -> bool:
@@ -67,7 +69,8 @@ def with_defaults(
     if classic:  # with the schedule that was tuned for that recipe
         flags |= CLASSIC | {"decay": 0.6} | CLASSIC_SCHEDULES.get(size, {})
     if task:
-        flags |= task.defaults(size) | config.task_defaults(task.task, size)
+        limit = given.get("max_context") if pretrained and "seq_len" not in given else None
+        flags |= task.defaults(size, limit or math.inf) | config.task_defaults(task.task, size)
     elif is_smoke_test(size, data):
         flags |= SMOKE_TEST
     if pretrained:
@@ -78,9 +81,9 @@ def with_defaults(
 
 def _task(config: type[Config], given: dict[str, Any], opened: Callable[[Config], Corpus]) -> TaskCorpus | None:
     """Its defaults depend on how long its examples are, so it is opened early, and again with the final flags."""
-    cfg = Config(**{name: given.get(name, getattr(config, name)) for name in (*WHERE_FROM, "tokenizer")})
+    cfg = Config(**{name: given.get(name, getattr(config, name)) for name in (*WHERE_FROM, "tokenizer", "data_rules")})
     with redirect_stderr(io.StringIO()):
-        corpus = opened(cfg) if is_task(cfg) else None
+        corpus = opened(cfg) if is_task(cfg) or holds_chats(cfg.data, cfg.encoding) else None
     return corpus if isinstance(corpus, TaskCorpus) else None
 
 
@@ -94,7 +97,7 @@ def completed(
     vocab_size = corpus.tokenizer.padded_size
     if is_smoke_test(cfg.size, cfg.data):  # it keeps the size's own vocabulary, to test that it fits
         vocab_size = max(vocab_size, cfg.vocab_size)
-    found = machine_flags(asdict(cfg)) | {"tokenizer": corpus.tokenizer.name}
+    found = machine_flags(asdict(cfg)) | {"tokenizer": corpus.tokenizer.name, "chats": isinstance(corpus, ChatCorpus)}
     flags = {"vocab_size": vocab_size} | flags | found
     return config(**flags), corpus
 
@@ -125,9 +128,11 @@ def _inherited(cls: type[Objective], typed: dict[str, Any]) -> dict[str, Any]:
             notice(f"with other --data, --init-from does not bring its --val-data, {asked['val_data']}")
         asked = {name: value for name, value in asked.items() if name not in (*WHERE_FROM, "data_rules", "seed")}
     before, now = theirs["data"], (asked | typed).get("data", config.data)
-    pairs = theirs_too["prompt_field"] or typed.get("prompt_field")
-    either_is_a_task = pairs or names_a_task(before) or names_a_task(now)
-    if either_is_a_task and not _same_place(before, now):  # a task's lengths suit no other data
+    was_a_task = theirs_too["prompt_field"] or theirs_too["chats"] or names_a_task(before)
+    is_one = typed.get("prompt_field") or names_a_task(now) or holds_chats(now, typed.get("encoding", "utf-8"))
+    if (asked | typed).get("freeze"):  # the backbone stays one that has learned only what follows a prompt
+        asked["whole_prompts"] = bool(was_a_task or theirs_too["whole_prompts"])
+    if (was_a_task or is_one) and not _same_place(before, now):  # a task's lengths suit no other data
         lengths = ["seq_len"] if theirs["pretrained"] else ["seq_len", "max_context"]
         names = [name for name in SHAPE if name not in lengths]
     if theirs["pretrained"] and theirs_too["freeze"] != (asked | typed).get("freeze", False):

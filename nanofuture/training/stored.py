@@ -11,15 +11,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from nanofuture.base.arguments import kinds
 from nanofuture.config import CLASSIC, Config
 from nanofuture.data import files, sources, split_names, splits
-from nanofuture.data.opening import RULES, Rules
+from nanofuture.data.examples import TaskCorpus
+from nanofuture.data.opening import RULES
+from nanofuture.data.pairs import PairCorpus
 from nanofuture.data.sources import Document
 from nanofuture.data.splits import HeldOut, Piece
-from nanofuture.data.tokenizer import pieces
+from nanofuture.data.tokenizer import Tokenizer, pieces
 from nanofuture.flags import UserError
 from nanofuture.model import Transformer
 
@@ -57,10 +60,13 @@ def how_to_read(cfg: Config) -> dict[str, Any]:
     except UserError:
         if "encoding" in cfg.own_flags():  # its script took the name first, such as for a position encoding
             encoding = "utf-8"
-    if cfg.data_rules == 3:
+    if cfg.data_rules == 4:
         return {"encoding": encoding, "rules": RULES}
-    rules = Rules(  # 9b526c8
-        assign=partial(files.assign, by_name=_by_any_split_word),
+    rules = RULES._replace(assign=_test_files_unread, tokenizer=_TokenizerJson, pairs=_PaddedPairs)  # 0646ccd
+    if cfg.data_rules == 3:
+        return {"encoding": encoding, "rules": rules}
+    rules = rules._replace(  # 9b526c8
+        assign=partial(_test_files_unread, by_name=_by_any_split_word),
         read=_read_documents,
         split=_split_if_fair,
         as_given=lambda train, val, _: itertools.chain(splits.whole(train, "train"), splits.whole(val, "val")),
@@ -70,6 +76,57 @@ def how_to_read(cfg: Config) -> dict[str, Any]:
         read = partial(_read_documents, plain=(".jl", *sources.TABLES))
         rules = rules._replace(assign=_every_name_trains, read=read, split=_split_unless_lone)
     return {"encoding": encoding, "rules": rules}
+
+
+class _TokenizerJson(Tokenizer):
+    """A model's tokenizer.json, as it is. Special tokens are text except in a prompt; an answer is encoded alone."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        if self.model:
+            import tokenizers
+
+            text = self.model.files["tokenizer.json"].decode("utf-8-sig")
+            self.for_data, self.for_prompts = (tokenizers.Tokenizer.from_str(text) for _ in range(2))
+            for backend in (self.for_data, self.for_prompts):
+                backend.no_truncation()
+                backend.no_padding()
+            self.for_data.encode_special_tokens = True  # which means: as ordinary text
+            self.size, marked = max(self.for_data.get_vocab().values()) + 1, self.for_data.encode("a")
+            self.start = marked.ids[: marked.sequence_ids.index(0)] if 0 in marked.sequence_ids else []
+            self.separator = np.array([self.eot, *self.start], self.dtype)
+
+    def encode(self, text: str) -> np.ndarray:
+        if not self.model:
+            return super().encode(text)
+        return np.array(self.for_data.encode(text, add_special_tokens=False).ids, np.uint32)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        if not self.model:
+            return super().encode_prompt(text)
+        return self.start + self.for_prompts.encode(text, add_special_tokens=False).ids
+
+    def encode_piece(self, text: str, opens: bool, closes: bool) -> np.ndarray:
+        return self.encode(text)
+
+    def encode_answer(self, prompt: str, answer: str) -> tuple[list[int], int]:
+        return self.encode(answer).tolist(), self.eot
+
+    def without_end(self, answer: str) -> tuple[str, int]:
+        return answer, self.eot
+
+
+class _PaddedPairs(PairCorpus):
+    """Prompts are compared exactly, every batch is padded to the context, and a frozen run reuses no batch."""
+
+    epoch, batched, testing = TaskCorpus.epoch, TaskCorpus.batched, TaskCorpus.testing
+
+    def key(self, prompt: str) -> str:
+        return prompt
+
+
+def _test_files_unread(*sources: Any, **options: Any) -> files.Roles:
+    return files.assign(*sources, **options)._replace(test=())
 
 
 def _every_name_trains(paths: list[Path], _: list[Path]) -> files.Roles:

@@ -42,10 +42,10 @@ class Stopwatch:
                 before = [lap for lap in self.passes if lap[2] <= len(self.text) - LOOP]
                 self.passes = before or [(seconds, tokens, 0)]  # the repeat does not count
                 return True
-            if not self.whole and i == self.tokenizer.eot:
+            if not self.whole and i in self.tokenizer.ends:
                 break
         self.passes.append((seconds, tokens, len(self.text)))
-        return not self.whole and self.tokenizer.eot in ids
+        return not self.whole and not self.tokenizer.ends.isdisjoint(ids)
 
 
 def timed(model: Objective, prompts: list[list[int]], settings: list[Setting], whole: bool) -> dict[Setting, Any]:
