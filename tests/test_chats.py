@@ -107,8 +107,8 @@ def test_chats_need_a_template_that_hands_over_where_a_reply_begins(tmp_path):
     template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}think{% endif %}"
     Path(base, "chat_template.jinja").write_text(template)
     assert "replies cannot be found" in refusal(NTP, "--init-from", base, "--data", path)
-    Path(base, "chat_template.jinja").write_text("{{ strftime_now('%Y') }}")  # or a run could not resume tomorrow
-    assert nf.Tokenizer(base).decode(nf.Tokenizer(base).encode_request("a")) == "2024"
+    Path(base, "chat_template.jinja").write_text("{{ date_string | default(strftime_now('%d %b %Y')) }}")
+    assert nf.Tokenizer(base).decode(nf.Tokenizer(base).encode_request("a")) == "26 Jul 2024"
 
 
 def test_documents_are_autotokenizers_ids_with_one_start_and_one_end_however_they_are_cut(model, tmp_path, monkeypatch):
@@ -228,7 +228,7 @@ def test_the_harness_scores_as_its_hf_model_does(model, tmp_path):
 
     folder = shutil.copytree(model, tmp_path / "model")
     edited(folder, "tokenizer_config.json", bos_token="<s>")
-    ours, theirs = Adapter(nf.load(NTP, folder)), HFLM(str(folder), device="cpu", dtype="float32")
+    ours, theirs = Adapter(nf.load(NTP, folder)), HFLM(str(folder), device="cpu", dtype="float32", logits_cache=False)
     pairs = [("def f<|user|>", " return x</s>"), ("<s>def f", " x"), ("", "def f1"), ("", "<s>def"), ("x +=", " 1")]
     requests = [SimpleNamespace(args=pair) for pair in pairs]
     expected = [log_p for log_p, _ in theirs.loglikelihood(requests)]

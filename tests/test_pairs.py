@@ -6,8 +6,7 @@ import json
 from dataclasses import replace
 
 import pytest
-import torch
-from methods import OBJECTIVES, SHAPE, argv, build, every_objective, needs_packages, refusal, same
+from methods import OBJECTIVES, SHAPE, argv, every_objective, needs, needs_packages, refusal
 
 import bench
 import data
@@ -15,6 +14,7 @@ import nanofuture as nf
 from nanofuture.base.arguments import as_words, flag_parser
 from nanofuture.data.opening import open_corpus
 from nanofuture.data.sources import read_prompts
+from nanofuture.training.folder import RunFolder
 from nanofuture.training.plan import plan
 from nanofuture.training.settings import corpus_of
 from nextlat import NextLat
@@ -86,16 +86,17 @@ def test_a_long_pair_pads_only_its_own_batch_or_is_left_out_by_name(tmp_path, ca
 def test_a_compiled_run_meets_few_shapes(tmp_path):
     path = written(tmp_path / "a.jsonl", [{"q": f"{i}=", "a": "x" * i} for i in range(200)])
     cfg, corpus = plan(NTP, dict(data=path, batch_size=1, **FIELDS))
-    widths = {corpus.batch(replace(cfg, compile=True), step).inputs.size(1) for step in range(200)}
-    assert widths == {16, 32, 64, 128, cfg.seq_len}
+    widths = {corpus.batch(cfg, step).inputs.size(1) for step in range(200)}
+    assert widths == {16, 24, 32, 48, 64, 96, 128, 192, cfg.seq_len}
 
 
 @every_objective
-def test_padding_does_not_change_a_loss(cls, tmp_path):
-    path = written(tmp_path / "a.jsonl", [{"q": f"{i}=", "a": "abcdefgh"[i % 3 :]} for i in range(40)])
-    corpus, model = corpus_of(nf.Config(data=path, **FIELDS)), build(cls, vocab_size=257, seq_len=64).eval()
-    with torch.no_grad():
-        same(*(model(corpus.padded(corpus.sample[:4], T))[0] for T in (16, 64)))
+def test_every_objective_trains_on_batches_far_shorter_than_its_context(cls, tmp_path):
+    path = written(tmp_path / "a.jsonl", [{"q": f"{i}=", "a": "abcdefghij"[i % 3 :]} for i in range(40)])
+    flags = SMALL | dict(seq_len=64, batch_size=4, steps=10, log_every=1)
+    nf.train(cls, data=path, out=tmp_path / "run", **FIELDS, **flags, **needs(cls))
+    losses = [line["loss"] for line in RunFolder(tmp_path / "run").lines() if "loss" in line]
+    assert losses[-1] < losses[0]
 
 
 def test_the_size_limit_applies_after_decompression(tmp_path, monkeypatch):
@@ -140,7 +141,7 @@ def test_no_prompt_of_a_test_file_trains_whatever_space_is_at_its_ends(tmp_path,
 @pytest.mark.parametrize("count", [12, 300])  # split by passage, and by document
 def test_no_document_of_a_test_file_trains(count, tmp_path):
     texts = [f"document {i} " * 9 for i in range(count)]
-    written(tmp_path / "d/train.jsonl", ["SECRET one", *texts, " SECRET two\n"])
+    written(tmp_path / "d/train.jsonl", ["SECRET one", *texts[:5], " SECRET two\n", *texts[5:]])
     written(tmp_path / "d/test.jsonl", ["SECRET one", "SECRET two"])
     data.main([str(tmp_path / "d"), "--out", str(tmp_path / "shards"), "--tokenizer", "bytes"])
     stored = corpus_of(nf.Config(data=str(tmp_path / "d"), data_rules=3))

@@ -45,6 +45,7 @@ def test_the_budget_counts_a_token_that_adds_text(run, capsys):
 def test_an_ending_is_drawn_by_its_probability_given_the_prompts_text():
     words = [b"x", b"a", b"b", b"ab", b"abc", b"bc", b"c"]
     codec = SimpleNamespace(vocabulary=dict(enumerate(words)), alphabetical=sorted((w, i) for i, w in enumerate(words)))
+    codec.model = None
     model, sampler = build(NTP, noise=0.1), nf.Sampler()
 
     def p(ids):

@@ -119,10 +119,10 @@ class PairCorpus(TaskCorpus):
                 yield self.batched(cfg, chosen, [(i,) for i in some]), chosen
 
     def batched(self, cfg: Config, examples: list[Example], seeds: Sequence[tuple[int, ...]]) -> Batch:
-        """Padded to its own longest, rounded up. torch.compile works anew on each shape, so it gets powers of two."""
+        """Padded to its own longest, rounded up to 16, 24, 32, 48, ..., since torch.compile starts anew on a shape."""
         longest = max(16, *(self.lengths[example] for example in examples))
-        T = 1 << (longest - 1).bit_length() if cfg.compile else longest + -longest % 8
-        batch = self.padded(examples, min(T, cfg.seq_len), seeds)
+        step = 2 ** (longest.bit_length() - 2)
+        batch = self.padded(examples, min(math.ceil(longest / step) * step, cfg.seq_len), seeds)
         if not cfg.freeze:
             return batch
         # A drafter never guesses a prompt. Each unscored token begins a document, so no loss looks ahead to one.

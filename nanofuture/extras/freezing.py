@@ -5,15 +5,17 @@ takes the place of `lm`. It reuses the states of earlier epochs, and its head co
 are the only ones that are drafted. Validation, decoding and checkpoints see the real `lm`.
 """
 
+import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from nanofuture.base.console import notice
 from nanofuture.base.ranks import rank, ranks
@@ -35,13 +37,18 @@ class FrozenRun(StoredRun):
         cfg, shortlist = model.cfg, shortlist_of(model)
         if shortlist is not None and state["step"] == 0:
             shortlist.copy_(_commonest(model, corpus, len(shortlist)))
-        self.stand_in = FrozenLM(model.lm, cfg.state_cache * 1e9 if cfg.steps > corpus.epoch(cfg) else 0)
+        room = cfg.state_cache * 1e9 if cfg.steps > corpus.epoch(cfg) else 0
+        self.stand_in = FrozenLM(model.lm, room, TemporaryFile(dir=cfg.out))  # noqa: SIM115
         if shortlist is not None:
             self.stand_in.head = ShortHead(model.lm.head, shortlist)
             if self._needs_the_whole_head(model, corpus):
                 notice("this script has a loss of its own on the head, so all its losses cover the whole vocabulary")
                 self.stand_in.head = model.lm.head
         super().__init__(model, corpus, state)
+
+    def carry_out(self) -> None:
+        with self.stand_in.file:
+            super().carry_out()
 
     def _needs_the_whole_head(self, model: Objective, corpus: Corpus) -> bool:
         """Only the script knows which of such a loss's targets are tokens, so they cannot be renumbered here."""
@@ -99,11 +106,15 @@ class StandIn(nn.Module):
 
 
 class FrozenLM(StandIn):
-    """Keeps what the backbone gave for each micro-batch of tokens, in up to `room` bytes of the host's memory."""
+    """Keeps what the backbone gave for each micro-batch of tokens, in up to `room` bytes of a temporary file.
 
-    def __init__(self, lm: nn.Module, room: float) -> None:
+    The system serves that file from whatever memory is free, and gives the memory up when another program needs it.
+    """
+
+    def __init__(self, lm: nn.Module, room: float, file: IO[bytes]) -> None:
         super().__init__(lm)
-        self.room, self.kept = room, dict[tuple[Any, ...], Any]()
+        self.room, self.file = room, file
+        self.kept: dict[tuple[Any, ...], tuple[int, int, TreeSpec]] = {}  # each one's start, size and structure
 
     def states(self, tokens: Tensor, *others: Any, **options: Any) -> Any:
         return self._remembered(self.real.states, tokens, *others, **options)
@@ -115,12 +126,17 @@ class FrozenLM(StandIn):
         if others or options or tokens.is_floating_point() or not self.training or not (self.room or self.kept):
             return compute(tokens, *others, **options)
         key = (compute, tokens.shape, tokens.cpu().numpy().tobytes())
-        if key in self.kept:  # as copies, since a script may change them in place
-            return tree_map(lambda x: x.to(tokens.device, copy=True), self.kept[key])
+        if key in self.kept:
+            start, size, structure = self.kept[key]
+            self.file.seek(start)
+            tensors = torch.load(io.BytesIO(self.file.read(size)), tokens.device, weights_only=True)
+            return tree_unflatten(tensors, structure)
         states = compute(tokens)
-        size = sum(x.nbytes for x in tree_leaves(states))
+        tensors, structure = tree_flatten(states)
+        size = sum(x.nbytes for x in tensors)
         if size <= self.room:
-            self.kept[key] = tree_map(lambda x: x.to("cpu", copy=True), states)
+            torch.save(tensors, saved := io.BytesIO())
+            self.kept[key] = self.file.seek(0, io.SEEK_END), self.file.write(saved.getbuffer()), structure
             self.room -= size
         elif self.room:
             notice("--state-cache is full, so the other states are computed again in every epoch")

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,7 +22,7 @@ TOKENIZER_FILES = (  # config.json is among them, since it may decide the tokeni
     "generation_config.json", "config.json",
 )  # fmt: skip
 # Llama 3.2's template writes today's date, so a run could not resume tomorrow. This is the date in Llama 3.1's.
-TEMPLATE_DATE = datetime(2024, 7, 26)
+TEMPLATE_DATE = "26 Jul 2024"
 # Byte-level BPE writes each byte as one printable character: itself if it is one, and otherwise one from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -128,7 +127,7 @@ class ModelTokenizer:
         return self.backend.id_to_token(token)
 
     def rendered(self, messages: list[dict[str, Any]], reply_next: bool = False, tools: Any = None) -> str:
-        options = dict(tools=tools, add_generation_prompt=reply_next, strftime_now=TEMPLATE_DATE.strftime)
+        options = dict(tools=tools, add_generation_prompt=reply_next, date_string=TEMPLATE_DATE)
         try:
             return self.auto.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # a template may raise anything

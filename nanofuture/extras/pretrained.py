@@ -106,10 +106,15 @@ def load_weights(name: str, cfg: Config, weights: dict[str, Tensor]) -> None:
     safe = any(folder.glob("model*.safetensors"))
     Config.require(safe, f"{name} has no model.safetensors; other formats can run code, and are not read")
     with reading(f"the model.safetensors of {name}"):
+        from safetensors import safe_open
         from transformers import AutoModelForCausalLM
 
+        files = [safe_open(path, "pt") for path in folder.glob("model*.safetensors")]
+        dtypes = {file.get_slice(key).get_dtype() for file in files for key in file.keys()}  # noqa: SIM118
         options = dict(use_safetensors=True, trust_remote_code=False, ignore_mismatched_sizes=True)
         model, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    if quantised := dtypes - {"F64", "F32", "F16", "BF16"}:  # which transformers takes for plain numbers
+        raise UserError(f"{name} has quantised weights ({listed(quantised)}); use the model's original")
     ours, theirs = renamed(cfg, weights), model.state_dict()
     misfits = {key for key, *_ in found["mismatched_keys"]} | {*found["unexpected_keys"]}
     misfits |= {key for key in theirs if key not in ours or ours[key].shape != theirs[key].shape}

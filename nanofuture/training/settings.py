@@ -97,7 +97,8 @@ def completed(
     vocab_size = corpus.tokenizer.padded_size
     if is_smoke_test(cfg.size, cfg.data):  # it keeps the size's own vocabulary, to test that it fits
         vocab_size = max(vocab_size, cfg.vocab_size)
-    found = machine_flags(asdict(cfg)) | {"tokenizer": corpus.tokenizer.name, "chats": isinstance(corpus, ChatCorpus)}
+    found: dict[str, Any] = machine_flags(asdict(cfg))
+    found |= {"tokenizer": corpus.tokenizer.name, "chats": isinstance(corpus, ChatCorpus)}
     flags = {"vocab_size": vocab_size} | flags | found
     return config(**flags), corpus
 
