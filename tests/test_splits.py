@@ -139,7 +139,7 @@ def test_a_document_that_validates_does_not_train(way, tmp_path, capsys):
     assert [text.strip() for text in documents_in(training)] == [text for text in texts if text not in held] * 3
     corpus = open_corpus(source, None, tmp_path / "out" if way == "shards" else val[1] if val else None)
     assert corpus.fingerprint == open_corpus(tmp_path / "out").fingerprint
-    assert capsys.readouterr().err.count(f"repeat validation text: {copies}\n") == 2
+    assert capsys.readouterr().err.count(f"repeat held-out text: {copies}\n") == 2
 
 
 def test_a_second_copy_of_a_book_does_not_train_on_its_passages(tmp_path):
