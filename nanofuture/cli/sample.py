@@ -169,10 +169,12 @@ def print_answers(model: Objective, head: str = "ntp") -> None:
     assert isinstance(corpus, TaskCorpus)
     examples = [example for example in corpus.tests["test"] if corpus.lengths[example] <= model.cfg.seq_len][:8]
     model.cfg.require(examples, f"no test example of {model.cfg.data} fits in the run's context; give a --prompt")
+    if model.cfg.chats:  # a reply is long, and is not wrong for differing from the file's
+        examples = examples[:1]
     batch = corpus.padded(examples, model.cfg.seq_len)
     with evaluating(model):
         ids = next(predictions(model, model.language_model(head), corpus, batch.to(model.device)))
     written = answers(corpus, examples, batch, ids)
     for (prompt, _), text, score in zip(examples, written, scores(corpus, examples, written)):
         verdict = {0: "wrong", 1: "right"}.get(score, f"{score:.2f}")  # type: ignore[call-overload]
-        print(f"{_shown(corpus.shown((prompt, text)))}  {verdict}")
+        print(_shown(corpus.shown((prompt, text))) + ("" if model.cfg.chats else f"  {verdict}"))
