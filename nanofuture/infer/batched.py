@@ -16,7 +16,7 @@ from nanofuture.infer.decode import Sampler, Stop, as_ids, context_length, decod
 from nanofuture.model import Cache
 from nanofuture.objective import Objective
 
-CACHE_BYTES = 2**30  # the keys and values of one batch, and its logits
+CACHE_BYTES = 2**29  # the keys and values of one batch, and its logits
 MOST_SEQUENCES = 512
 
 

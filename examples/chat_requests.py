@@ -1,0 +1,56 @@
+"""Prints requests for a chat model, one on each line. Its replies are a drafter's training data: see docs/pretrained.md.
+
+    python examples/chat_requests.py > requests.txt
+"""
+
+import itertools
+import random
+
+TEMPLATES = [
+    "Explain {topic} to {reader}.",
+    "What should {reader} know about {topic}?",
+    "Write a short story about {reader} and {topic}.",
+    "Give me some practical tips on {topic}.",
+    "Write an email to {reader} about {topic}.",
+    "What are the benefits and the drawbacks of {topic}?",
+    "Describe the history of {topic}.",
+    "I am {reader} and I am worried about {topic}. What can I do?",
+    "What does {topic} have in common with {other}?",
+    "Why do people care about {topic}?",
+    "Write the opening of an essay on {topic}.",
+    "How can I get started with {topic}?",
+]
+READERS = [
+    "a child", "a student", "a teacher", "a new manager", "a doctor", "a farmer", "a tourist", "an old friend",
+    "a parent", "an engineer", "a customer", "an artist",
+]  # fmt: skip
+TOPICS = """
+acting, advertising, ageing, air travel, algebra, ancient Egypt, architecture, artificial intelligence, astronomy,
+baking, banking, basketball, beekeeping, bird watching, black holes, board games, bridges, budgeting, camping, cars,
+chemistry, chess, city life, classical music, climate change, coffee, computer security, coral reefs, cycling, dancing,
+databases, democracy, deserts, dinosaurs, dog training, drawing, earthquakes, economics, electricity, evolution,
+exercise, fashion, film making, first aid, fishing, football, forests, friendship, gardening, genetics, geometry,
+gravity, healthy eating, higher education, hiking, home repair, human rights, inflation, insurance, international trade,
+investing, jazz, job interviews, journalism, language learning, leadership, libraries, machine learning, marketing,
+medicine, meditation, memory, mental health, mountains, museums, mythology, nuclear power, nutrition, online shopping,
+painting, parenting, philosophy, photography, poetry, politics, pollution, privacy, programming, psychology,
+public speaking, public transport, reading, recycling, religion, remote work, rivers, robots, running, sailing, sleep,
+small business, social media, solar energy, space travel, statistics, stress, swimming, taxes, teamwork, the brain,
+the internet, the law, the Middle Ages, the ocean, the Renaissance, the Roman Empire, time management, vaccination,
+video games, volcanoes, volunteering, war, weather, wildlife, writing, yoga
+"""
+
+
+def requests(seed: int = 0) -> list[str]:
+    """Each template with each topic, in a random order."""
+    rng = random.Random(seed)
+    topics = [topic.strip() for topic in TOPICS.split(",")]
+    made = []
+    for template, topic in itertools.product(TEMPLATES, topics):
+        made.append(template.format(topic=topic, other=rng.choice(topics), reader=rng.choice(READERS)))
+    rng.shuffle(made)
+    return made
+
+
+if __name__ == "__main__":
+    print("\n".join(requests()))
