@@ -1,7 +1,4 @@
-"""Prints requests for a chat model, one on each line. Its replies are a drafter's training data: see docs/pretrained.md.
-
-    python examples/chat_requests.py > requests.txt
-"""
+"""Prints requests for a chat model, one on each line. A drafter trains on its replies: see docs/pretrained.md."""
 
 import itertools
 import random
@@ -41,15 +38,15 @@ video games, volcanoes, volunteering, war, weather, wildlife, writing, yoga
 """
 
 
-def requests(seed: int = 0) -> list[str]:
-    """Each template with each topic, in a random order."""
-    rng = random.Random(seed)
+def requests(n: int = 1024) -> list[str]:
+    """Templates with topics, drawn at random, and no such pair twice."""
+    rng = random.Random(0)
     topics = [topic.strip() for topic in TOPICS.split(",")]
     made = []
     for template, topic in itertools.product(TEMPLATES, topics):
         made.append(template.format(topic=topic, other=rng.choice(topics), reader=rng.choice(READERS)))
     rng.shuffle(made)
-    return made
+    return made[:n]
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ def test_stopping_other_heads_and_several_batches(options, temperature, most, mo
 
 def test_the_model_runs_once_a_token_and_not_once_a_sequence():
     model, passes = build(NTP), []
+    nf.generate_batch(model, [[1]], 1, [nf.Sampler()])  # the first use also checks the cache
     model.lm.blocks[0].register_forward_hook(lambda *_: passes.append(1))
     made = nf.generate_batch(model, [[1]] * 200, 10, [nf.Sampler(stream=i) for i in range(200)])
     assert len(passes) == 10 and len(set(map(tuple, made))) > 190

@@ -114,7 +114,7 @@ class Table(nf.Objective):
         self.Q, self.lm = Q, nf.LanguageModel()
         self.lm.head = nf.Unembedding(self.cfg, 3)
         self.lm.head.weight.data = torch.eye(3)
-        self.lm.states = lambda tokens, cache: {"h": self.P[tokens]}
+        self.lm.states = lambda tokens, cache=None: {"h": self.P[tokens]}
 
     def draft(self, states, ahead, cache=None):
         return (self.Q[ahead(k)] for k in itertools.count(1))
@@ -284,6 +284,7 @@ def test_a_bf16_evaluation_sees_the_latest_weights():
 
 def test_tokens_stream_and_leave_the_caller_able_to_train():
     model, passes = build(NTP), []
+    next(nf.generate(model, [1], 1, nf.Sampler()))  # the first use also checks the cache
     model.lm.norm.register_forward_hook(lambda *_: passes.append(1))
     tokens = nf.generate(model, [1], 10, nf.Sampler())
     next(tokens)

@@ -260,7 +260,7 @@ COMPILED = VARIANTS | {"mtp-recompute": RECOMPUTING["mtp-recompute"]}
 def test_compiled_equals_eager_with_no_breaks_and_no_recompiles(cls, flags):
     """Traced as in training; only code generation is left to the next test, since it takes minutes."""
     torch.compiler.reset()
-    flags = flags | dict(batch_size=4, micro_batch=2, layers=2)
+    flags = flags | dict(batch_size=4, micro_batch=2, layers=2, logit_chunk=16)
     eager, model = (build(cls, **flags) for _ in range(2))
     model.cfg.compile = True
     with torch._dynamo.config.patch(recompile_limit=128):

@@ -139,7 +139,7 @@ def test_the_package_knows_no_method_and_no_methods_flag():
     known = {name for cls in OBJECTIVES.values() for name in cls.config_class().own_flags()}
     known |= {cls.__name__ for cls in OBJECTIVES.values()}
     known -= vars(nf.Config()).keys()
-    known -= {"alpha", "beta"}  # these also name arguments of torch's
+    known -= {"alpha", "beta", "summary"}  # these also name arguments of torch's and TensorBoard's
     for path in PACKAGE.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             used = {getattr(node, part, None) for part in ("attr", "arg")}

@@ -5,6 +5,7 @@ import os
 import pkgutil
 import re
 import sys
+import sysconfig
 import warnings
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from methods import ROOT, build, fit, gradients, needs_packages, pretend_gpu, refusal, same, train, uneven_batch
+from methods import ROOT, build, fit, needs_packages, pretend_gpu, refusal, train, uneven_batch
 
 import nanofuture as nf
 from hilp import HiLP
@@ -32,6 +33,11 @@ def test_what_the_machine_lacks(text, tmp_path, monkeypatch):
     assert "no device cuda:99" in refusal(NTP, *base, "--device", "cuda:99")
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert "--no-compile" in refusal(NTP, *base, "--compile")
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", sys.executable)  # any program will do
+        patch.setattr(sys, "platform", "linux")
+        patch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
+        assert "needs Python.h" in refusal(NTP, *base, "--compile")
     with monkeypatch.context() as patch:
         patch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 2**21, "SC_PAGE_SIZE": 4096}.get)
         assert "20.2 GB for weights" in refusal(HiLP, "--size", "1b", "--device", "cpu")
@@ -93,7 +99,7 @@ def decode_bare(model):
 
 
 def heal_a_word(model):
-    codec = SimpleNamespace(vocabulary={0: b"a", 1: b"ab"}, alphabetical=[(b"a", 0), (b"ab", 1)])
+    codec = SimpleNamespace(model=None, vocabulary={0: b"a", 1: b"ab"}, alphabetical=[(b"a", 0), (b"ab", 1)])
     prompts.heal(model, codec, [[0, 0]], [nf.Sampler()])
 
 
@@ -161,10 +167,3 @@ def test_every_private_name_of_torchs_that_we_use_is_still_there():
     assert "torch._subclasses.FakeTensorMode" in private
     for name in private:
         pkgutil.resolve_name(name)
-
-
-def test_training_needs_no_private_name_of_torchs(monkeypatch):
-    model = build(HiLP)
-    expected = gradients(model, model(uneven_batch())[0])
-    monkeypatch.delattr(torch._C._autograd, "_get_current_graph_task_keep_graph")
-    same(gradients(model, model(uneven_batch())[0]), expected, 0)

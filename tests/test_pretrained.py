@@ -113,7 +113,8 @@ def test_logits_and_greedy_text_are_those_of_transformers_and_stay_so_through_an
 
 @every_objective
 def test_every_objective_begins_as_the_pretrained_function_and_then_moves(cls, llama, text, tmp_path):
-    rates = {name: 1e-12 for name in ("lr", "added_lr", "latent_lr") if name in cls.config_class().declared()}
+    used = {"NTP": ["lr"], "BlockDrafter": ["added_lr"], "NextLat": ["lr", "latent_lr"], "HiLP": ["lr", "latent_lr"]}
+    rates = dict.fromkeys(used.get(cls.__name__, ["lr", "added_lr"]), 1e-12)
     expected = reference(llama)(TOKENS).logits
     model = nf.train(cls, init_from=llama, data=text, out=str(tmp_path / "still"), **SHORT | rates)
     same(model.lm(TOKENS), expected, 1e-4)

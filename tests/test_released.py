@@ -41,7 +41,9 @@ def objective(release, run):
 
 def check_log(folder, expected):
     lines = [json.loads(line) | {"seconds": 0} for line in Path(folder, "log.jsonl").read_text().splitlines()]
+    frozen = RunFolder(folder).describe()["flags"].get("freeze")  # a release logged --lr there, used or not
     for ours, theirs in zip(lines, expected["log"], strict=True):
+        theirs = {key: value for key, value in theirs.items() if not (frozen and key == "lr")}
         assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-4, abs=1e-4)
 
 
@@ -65,6 +67,8 @@ def test_ncp_py_says_which_file_opens_a_side_experiment(release, run, copy):
 
 def train_anew(cls, run):
     flags = RunFolder(run).flags(cls) | {"out": "anew", "stop_at": None}
+    if flags.get("variant") == "linear":
+        del flags["tau"]  # its task set that; typed, it would be refused for having no effect
     if flags["data"] == "text":
         flags["data"] = "shards"  # the same tokens; only a stored run is promised its split of the text
     nf.train(cls, **flags | ({"data": "reverse.py"} if run == "task" else {}))

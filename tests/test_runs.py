@@ -238,7 +238,7 @@ def test_an_existing_run_is_never_overwritten_or_resumed_as_another(text, tmp_pa
     for flags, cause in [
         (["--layers", 3], "--layers was 2, now 3"),
         (["--window", 2], "--window was 4, now 2"),
-        (["--data", __file__], "the data's train_tokens was"),
+        (["--data", ROOT / "README.md"], "the data's train_tokens was"),
         (["--steps", 1], "already at step 2"),
     ]:
         assert cause in refusal(HiLP, "--out", tmp_path, "--resume", *flags)
@@ -334,4 +334,7 @@ def test_help_explains_every_flag(cls, capsys):
     text = capsys.readouterr().out
     assert sys.modules[cls.__module__].__doc__.splitlines()[0] in text
     hidden = [name for name in cls.config_class().declared() if spelled(name) not in text]
-    assert hidden == ["seed_each_step", "data_rules", "first_batch", "warmup_from", "pretrained"]
+    assert hidden == [
+        "seed_each_step", "chats", "data_rules", "first_batch", "rope_scaling", "warmup_from", "pretrained",
+        "whole_prompts",
+    ]  # fmt: skip

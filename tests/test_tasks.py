@@ -133,7 +133,7 @@ class Scripted(nf.LanguageModel):
         seen = cache.extend("tokens", tokens[..., None])[..., 0] if cache else tokens
         h = torch.full((*tokens.shape, 257), -30.0)
         for z, row in zip(h, seen.tolist()):
-            ended = 256 in row
+            ended = max(row) > 127  # at end-of-text, or in the random tokens that check the cache
             z[-1, [256] if ended else list(self.choices(bytes(row).decode()).encode()) or [256]] = 0
         return {"h": h}
 

@@ -3,6 +3,7 @@
 import argparse
 
 from nanofuture.base.arguments import Parser
+from nanofuture.infer.checks import check_causality
 from nanofuture.objective import Objective
 from nanofuture.training.device import machine_flags, pick_device
 from nanofuture.training.loading import load
@@ -19,7 +20,8 @@ def open_run(
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="unset: bfloat16 for GPU sizes on CUDA")
     args = parser.parse_args(argv)
     model = load(cls, args.run, args.allow_changed_code)
-    model.language_model(args.head)
+    if args.head != "ntp":  # `load` has checked that one
+        check_causality(model, args.head)
     if own_data and args.data:
         model.cfg.data = args.data
     chosen = machine_flags({"size": model.cfg.size, "device": args.device, "dtype": args.dtype, "compile": False})

@@ -16,3 +16,9 @@ def tune_process() -> None:
         trim_threshold, mmap_max, never = -1, -4, -1
         ctypes.CDLL(None).mallopt(trim_threshold, never)
         ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
+def release_memory() -> None:
+    """Gives freed pages back to the system. Work whose tensors keep changing size would pile up unusable gaps."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

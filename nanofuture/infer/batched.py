@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
+from nanofuture.fast.allocator import release_memory
 from nanofuture.fast.onednn import Packed
 from nanofuture.flags import UserError
 from nanofuture.infer.checks import for_decoding
@@ -50,6 +51,7 @@ def generate_batch(
     with Packed.shared():
         for batch in batches(model, lengths):
             _decode(model, head, batch, contexts, max(lengths[i] for i in batch), add)
+            release_memory()
     return made
 
 
@@ -78,7 +80,7 @@ def _decode(
             if len(going) <= 0.9 * len(rows):  # dropping the finished ones copies the cache, so it waits for several
                 kept = torch.tensor([place for place, i in enumerate(rows) if i in going], device=device)
                 for key, buffer in cache.buffers.items():
-                    cache.buffers[key] = buffer[kept]
+                    cache.buffers[key] = buffer[: len(kept)].copy_(buffer[kept])
                 rows = [i for i in rows if i in going]
             unseen = [contexts[i][cache.length : n] if i in going else [0] * (n - cache.length) for i in rows]
             h = lm.states(torch.tensor(unseen, device=device), cache)[lm.reads][:, -1]  # (rows, D)

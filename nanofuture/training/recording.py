@@ -204,8 +204,9 @@ def _ranked(scores: dict[str, float]) -> list[float]:
 def _learning_rate(optimizer: Any) -> dict[str, float]:
     """That of the step just taken: the backbone's or, if that is frozen, that of the first parameter that trains."""
     if isinstance(optimizer, Optimizer):
-        peaks = [optimizer.cfg.lr if recipe.source == "lr" else recipe.lr for recipe in optimizer.groups]
-        lr = peaks[0] * optimizer.lr_scale if hasattr(optimizer, "lr_scale") else None
+        uses_lr = any(recipe.source == "lr" for recipe in optimizer.groups)
+        peak = optimizer.cfg.lr if uses_lr else next(iter(optimizer.groups)).lr
+        lr = peak * optimizer.lr_scale if hasattr(optimizer, "lr_scale") else None
     else:
         groups = getattr(optimizer, "param_groups", None)
         lr = groups[0].get("lr") if groups else None
