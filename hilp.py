@@ -1,10 +1,10 @@
 """HiLP: hierarchical latent prediction (arXiv 2608.05806).
 
 The lower level is NextLat (nextlat.py): a small model predicts the backbone's next state from its present one and the
-next token, so each state has to sum up the past. Looking far ahead that way takes many steps, whose errors add up.
-HiLP adds an upper level, which sums up the last k states as one coarser latent u and predicts u several steps ahead in
-a single jump. A second next-token head reads h and u together, which rewards keeping useful information in u.
-Afterwards the backbone works alone.
+next token. That pushes each state towards a belief state: a summary of the past that suffices to predict the future.
+Looking far ahead that way takes many steps, whose errors add up. So HiLP adds an upper level, which sums up the last k
+states as one coarser latent u and predicts u several steps ahead in a single jump. A second next-token head reads h and
+u together, to put that look-ahead to use. Afterwards the backbone works alone.
 
     h^_t = h_t,   h^_{t+i} = p_psi(h^_{t+i-1}, e_{t+i})   for i = 1 ... d: the rollout
     u_t  = SWA(h_{t-k+1} ... h_t),   u^_{t+k} = p_phi(u_t),   u~_t = SWA(sg[h_{t-k+1} ... h_t])
@@ -30,8 +30,8 @@ Afterwards the backbone works alone.
     E_t           the mean over positions
     B, T, D       sequences in a batch, positions in one, and the model's width; V is the vocabulary's size
 
-The paper's prose and equations differ on what reaches the backbone. We detach h in (E), as the prose implies, and let
-(D) through, as the equations do. The paper does not describe the inside of SWA, so that is ours too.
+Our reading: the paper's equations let both (D) and (E) reach the backbone, and its appendix lets neither. We let (D)
+through, and detach h in (E), which its equation does not. The paper does not describe SWA's inside, so that is ours.
 """
 
 from __future__ import annotations
@@ -227,12 +227,12 @@ class HiLP(nf.Objective):
         latent = torch.stack(errors).mean()  # 1/d sum_i
         kl = torch.stack(kls).mean()
 
-        # The upper level. h is not detached here: this is how looking far ahead shapes the backbone.
+        # The upper level. In our reading h is not detached here, or looking far ahead could not shape the backbone.
         u = self.swa(h)  # (B, T, D)
         u_hat = self.upper_dynamics(u)  # position t holds u^_{t+k}, (B, T, D)
         upper = prediction_error(u_hat, u, cfg.lookahead, batch)  # Eq. D
 
-        # The combined head. It rewards SWA for keeping information in u, which Eq. D alone does not.
+        # The combined head. Beyond the paper's reason for it, we find that it keeps u from collapsing (lesson 4).
         sg_h = h.detach()  # the backbone has a next-token loss already, and a second one would compete with it
         u_tilde = self.swa(sg_h)  # the same values as u, but with no path back to the backbone
         fused = self.combine(sg_h, u_tilde)  # u~ takes e's place and gates h, (B, T, D); (B, T, 2D) with concat

@@ -1,14 +1,14 @@
 """What the lessons share. Importing it also lets them import the scripts in the folder above."""
 
+import functools
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import matplotlib.pyplot as plt
 import torch
-from checks import outcome
+from checks import RIGHT, SOLUTIONS, Answer, outcome
 from IPython.display import Image
 
 import nanofuture as nf
@@ -50,8 +50,8 @@ def held_out(data: nf.Corpus, cfg: nf.Config, sequences: int) -> nf.Batch:
     return parts[0] if len(parts) == 1 else nf.Batch.of(torch.cat([part.tokens for part in parts]))
 
 
-def diagram(name: str) -> Image:
-    return Image(ROOT / f"docs/diagrams/{name}.png", alt=f"The parts and losses of {name}.py")
+def diagram(name: str, alt: str = "") -> Image:
+    return Image(ROOT / f"docs/diagrams/{name}.png", alt=alt or f"The parts and losses of {name}.py")
 
 
 def expect(seen: object, statement: str) -> None:
@@ -59,6 +59,19 @@ def expect(seen: object, statement: str) -> None:
     print(f"✓ {statement}" if seen else f"✗ Not on this run: {statement}")
 
 
-def check(answer: Callable[..., Any]) -> None:
-    """Tries your function on new random inputs, and says how it went."""
+def check(answer: Answer) -> None:
+    """Tries your function on the worked example and on new random inputs, and says how it went."""
     print(outcome(answer.__name__, answer))
+
+
+def exercise(answer: Answer) -> Answer:
+    """Checks a function that the lesson goes on to use. Until it is right, the solution stands in for it."""
+    result = outcome(answer.__name__, answer)
+    print(result)
+    if result == RIGHT or answer.__name__ not in SOLUTIONS:
+        return answer
+    print("The solution stands in for it.")
+    stand_in: Any = functools.partial(SOLUTIONS[answer.__name__])
+    stand_in.__name__ = answer.__name__
+    stand_in.attempt = answer  # this, and not the solution, is what gets graded
+    return stand_in

@@ -8,38 +8,43 @@ import argparse
 import json
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import nbformat
-from execute import execute, printed
+from execute import execute
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
 from nanofuture.base.console import printable
 
 SECONDS = 300  # for a cell
+# It writes to a file, since an answer may print anything.
 REPORT = """
-import json as _json, runpy as _runpy
-_checks = _runpy.run_path({path!r})
-print(_json.dumps({{name: _checks["outcome"](name, globals().get(name)) for name in _checks["EXERCISES"][{lesson}]}}))
+import json as _json, pathlib as _pathlib, runpy as _runpy
+_checks = _runpy.run_path({checks!r})
+_outcomes = {{name: _checks["outcome"](name, globals().get(name)) for name in _checks["of_lesson"]({lesson})}}
+_pathlib.Path({report!r}).write_text(_json.dumps(_outcomes))
 """
 
 
 def grade(path: Path) -> dict[str, str]:
     """Each exercise's outcome, or one entry that says why there are none."""
     try:
-        notebook = nbformat.read(path, as_version=4)
+        notebook = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
     except (OSError, ValueError, AttributeError, nbformat.ValidationError) as error:
         return {"notebook": f"It cannot be read: {error}"}
-    headings = (cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    if not (found := next(filter(None, (re.match(r"# ([1-8])\. ", text) for text in headings)), None)):
+    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    if not (heading := re.search(r"^ *# ([1-8])\. ", prose, re.MULTILINE)):
         return {"notebook": "It has no lesson's heading, such as '# 3. ...'."}
-    report = REPORT.format(path=str(Path(__file__).resolve().with_name("checks.py")), lesson=found[1])
-    notebook.cells.append(nbformat.v4.new_code_cell(report))
-    try:
-        execute(notebook, dict(LESSON_QUICK="1"), allow_errors=True, timeout=SECONDS)
-        return json.loads(printed(notebook.cells[-1:])[-1])
-    except (CellTimeoutError, DeadKernelError, IndexError, ValueError):
-        return {"notebook": f"It stopped Python, or one of its cells ran for over {SECONDS} s."}
+    with tempfile.TemporaryDirectory() as folder:
+        checks, report = Path(__file__).resolve().with_name("checks.py"), Path(folder, "report.json")
+        last_cell = REPORT.format(checks=str(checks), report=str(report), lesson=heading[1])
+        notebook.cells.append(nbformat.v4.new_code_cell(last_cell))
+        try:
+            execute(notebook, dict(LESSON_QUICK="1"), allow_errors=True, timeout=SECONDS)
+            return json.loads(report.read_text())
+        except (CellTimeoutError, DeadKernelError, FileNotFoundError):
+            return {"notebook": f"It stopped Python, or one of its cells ran for over {SECONDS} s."}
 
 
 def main() -> None:

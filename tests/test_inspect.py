@@ -45,8 +45,9 @@ def test_no_guess_reads_the_future(cls, flags, text):
     model = model_of(cls, text, **flags)
     whole, changed = nf.inspect(model, TEXT), nf.inspect(model, TEXT[:12] + "WXYZ")
     assert len(whole.panels) > 1 or not can_draft(model)
+    assert whole.html().count("Surprise is") == str(whole).count("Surprise is") == 1
     for ours, theirs in zip(whole.panels, changed.panels, strict=True):
-        assert len(ours.cells) == 16 and html.escape(ours.explanation) in whole.html() and ours.explanation
+        assert len(ours.cells) == 16 and whole.html().count(html.escape(ours.explanation)) == 1
         for a, b in zip(ours.cells[:8], theirs.cells):
             assert [(i.text, i.share) for i in a.items] == [(i.text, pytest.approx(i.share)) for i in b.items]
     for short in ("x", "abcd"):
@@ -59,8 +60,9 @@ def test_no_guess_reads_the_future(cls, flags, text):
 def test_the_next_token_and_each_head(text):
     model = model_of("mtp", text)
     found = nf.inspect(model, TEXT)
-    for k, name in enumerate(["next token", "2 tokens", "3 tokens", "4 tokens"], 1):
-        for t, cell in enumerate(panel(found, name)):
+    for t, (first, drafts) in enumerate(zip(panel(found, "next token"), panel(found, "drafts"), strict=True)):
+        assert len(drafts.steps) == 3
+        for k, cell in enumerate([first, *drafts.steps], 1):
             if t + k < len(TEXT):
                 holds(cell, model.lm.head(model.head(k, model.lm.trunk(ids(TEXT[: t + 1]))))[0, -1], TEXT[t + k])
             else:
@@ -72,13 +74,28 @@ def test_the_next_token_and_each_head(text):
 def test_the_rollout(script, text):
     model = model_of(script, text)
     found, h = nf.inspect(model, TEXT), model.lm.states(ids(TEXT))["h"][0]
-    h_hat = h[5]
+    assert [p.name for p in found.panels] == ["next token", "drafts (teacher-forced)"]
+    h_hat, cell = h[5], panel(found, "drafts")[5]
     for i in range(1, 5):
-        h_hat, cell = (
-            model.dynamics(h_hat, model.lm.embed.weight[ord(TEXT[5 + i])]),
-            panel(found, f"{i + 1} tokens ahead")[5],
-        )
-        holds(cell, model.lm.head(h_hat), TEXT[6 + i])
+        h_hat = model.dynamics(h_hat, model.lm.embed.weight[ord(TEXT[5 + i])])
+        holds(cell.steps[i - 1], model.lm.head(h_hat), TEXT[6 + i])
+    assert cell.true == list(TEXT[7:11]) and cell.items == [step.items[0] for step in cell.steps]
+
+    h_hat = h[-1]  # the text has ended, so the rollout reads its own guesses
+    for item in panel(found, "drafts")[-1].items:
+        h_hat = model.dynamics(h_hat, model.lm.embed.weight[model.lm.head(h_hat).argmax()])
+        assert item.share == pytest.approx(model.lm.head(h_hat).softmax(-1).max().item(), rel=1e-3)
+
+
+def test_the_page_opens_where_every_panel_has_a_target(text):
+    model = model_of("hilp", text, seq_len=48)
+
+    def opening():
+        return int(re.search(r"show\((\d+)\);", nf.inspect(model, "x" * 40).html())[1])
+
+    assert opening() == 16
+    model.inspect = lambda batch, view: view.guess("far", model.lm(batch.inputs), ahead=30)
+    assert opening() == 9
 
 
 @torch.no_grad()
@@ -181,7 +198,7 @@ def test_the_page_in_a_browser(browser, text, tmp_path):
         return int(frame.locator("section:visible").get_attribute("data-position"))
 
     assert page.text_content("#text") == '</script><b id="x">\\x1b[31m&lt;$text é中\\u202e\\r'
-    assert page.locator("#x, b").count() == 0 and showing() == 0
+    assert page.locator("#x, b").count() == 0 and showing() == 16
     page.locator("#text span").nth(9).hover()
     assert showing() == 9 and page.text_content("#text .here") == "<"
     best = hilp.panels[0].cells[9].items[0]
@@ -189,8 +206,9 @@ def test_the_page_in_a_browser(browser, text, tmp_path):
     for key, position in [("ArrowRight", 10), ("End", len(hilp.tokens) - 1), ("Home", 0), ("ArrowLeft", 0)]:
         page.keyboard.press(key)
         assert showing() == position
-    page.locator("section:visible article", has_text="3 tokens ahead (teacher").hover()
-    assert page.locator("#text .about").all_text_contents() == ["c"]
+    drafts = page.locator("section:visible article", has_text="drafts")
+    drafts.hover()
+    assert page.locator("#text .about").all_text_contents() == drafts.locator(".truth").all_text_contents() == [*"scri"]
     for width in (400, 1280, 1920):
         page.set_viewport_size({"width": width, "height": 720})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -198,6 +216,7 @@ def test_the_page_in_a_browser(browser, text, tmp_path):
 
     page.set_content(nf.inspect(model_of("fsp", "star-2-3"), "cbaeacef/ab=")._repr_html_())  # as a notebook has it
     frame = page.frame_locator("iframe")
+    assert showing(frame) == 11  # the question's end
     frame.locator("#text span").nth(12).click()
     assert showing(frame) == 12
     assert frame.locator("section:visible svg").first.locator(".true text").first.text_content() == "c"

@@ -1,5 +1,8 @@
 """The lessons run from top to bottom, with models that get two steps. `lessons/execute.py` runs them in full."""
 
+import ast
+import copy
+import inspect
 import os
 import re
 import runpy
@@ -9,11 +12,14 @@ import sys
 
 import nbformat
 import pytest
-from methods import ROOT, run
+import torch
+from methods import OBJECTIVES, ROOT, build, run
 from nbclient import NotebookClient
 
+import nanofuture as nf
+
 EXECUTE, CHECKS = (runpy.run_path(str(ROOT / f"lessons/{name}.py")) for name in ("execute", "checks"))
-LESSONS = EXECUTE["LESSONS"]
+LESSONS, EXERCISES, SOLUTIONS, outcome = EXECUTE["LESSONS"], CHECKS["EXERCISES"], CHECKS["SOLUTIONS"], CHECKS["outcome"]
 every_lesson = pytest.mark.parametrize("number", range(1, 9))
 
 
@@ -25,46 +31,138 @@ def read(number):
 @pytest.mark.slow
 def test_a_lesson_runs(number):
     EXECUTE["execute"](notebook := read(number), dict(LESSON_QUICK="1"))
-    assert EXECUTE["printed"](notebook.cells).count("Not tried yet.") == 3
+    assert EXECUTE["printed"](notebook.cells).count("Not tried yet.") == len(CHECKS["of_lesson"](number))
 
 
 @every_lesson
-def test_the_checks_tell_right_from_wrong_and_from_remembered(number):
-    solutions = runpy.run_path(str(ROOT / f"lessons/solutions/lesson{number}.py"))
-    assert len(CHECKS["EXERCISES"][number]) == 3
-    for name in CHECKS["EXERCISES"][number]:
-        right, given = solutions[name], []
+def test_each_exercise_stands_under_its_equation_and_its_worked_example(number):
+    cells, names = read(number).cells, []
+    for above, cell in zip(cells, cells[1:]):
+        if "raise NotImplementedError" in cell.source:
+            stub = ast.parse(cell.source).body[0]
+            names.append(stub.name)
+            assert [a.arg for a in stub.args.args] == list(inspect.signature(SOLUTIONS[stub.name]).parameters)
+            assert "$$" in above.source
+            stated = re.findall(r"-?\d+(?:\.\d+)?", above.source.split("By hand")[1].replace("−", "-"))
+            assert {f"{x:g}" for x in torch.tensor(EXERCISES[stub.name].by_hand).flatten().tolist()} <= set(stated)
+    assert names == CHECKS["of_lesson"](number)
 
-        def mistaken(*args, right=right, name=name):
-            if name == "weighted_backward":  # it returns nothing
-                return right(*args[:2], args[2][::-1])
-            found = right(*args)
-            if isinstance(found, set):
-                return found | set(args[1])
-            return found[1:] if isinstance(found, str | list | tuple) else found + 1
 
-        def remembering(*args, right=right, given=given):
-            given.append(right(*args))
-            return given[-1]
+@pytest.mark.parametrize("name", EXERCISES)
+def test_a_solution_gives_the_example_worked_by_hand_and_that_alone_is_not_enough(name):
+    assert outcome(name, SOLUTIONS[name]) == "Right."
+    assert outcome(name, lambda *_: EXERCISES[name].by_hand).startswith("Not yet. It gets the worked example")
 
-        assert CHECKS["outcome"](name, remembering) == "Right."
-        assert CHECKS["outcome"](name, mistaken).startswith("Not yet. ")
-        assert CHECKS["outcome"](name, lambda *_, given=given: given.pop(0)).startswith("Not yet. ")
+
+def test_the_solutions_send_the_gradients_that_hilp_py_does():
+    model = build(OBJECTIVES["hilp"], torch.float64)
+    tokens, weights = torch.randint(model.cfg.vocab_size, (2, model.cfg.seq_len + 1)), list(model.parameters())
+    h, e = model.lm.states(tokens[:, :-1])["h"], model.lm.embed(tokens[:, :-1])
+    arguments = {
+        "latent": (model.dynamics, h, e),
+        "kl": (model.dynamics(h[:, :-1], e[:, 1:]), h[:, 1:], model.lm.head.weight),
+        "upper": (model.swa, model.upper_dynamics, h, 4),
+        "combined": (model.swa, lambda h, u: model.combined_head(model.combine(h, u)), h, tokens),
+    }
+    for name, given in arguments.items():
+        losses = SOLUTIONS[f"{name}_loss"](*given), model(nf.Batch.of(tokens))[1][name]
+        gradients = [torch.autograd.grad(x, weights, retain_graph=True, materialize_grads=True) for x in losses]
+        torch.testing.assert_close(*gradients)
+
+
+def mistakes(node):
+    """Wrong versions of one piece of a solution, as source: of a stop-gradient, a shift or a mask."""
+    source = ast.unparse(node)
+    match node:
+        case ast.Call(func=ast.Attribute(attr="detach" | "flip" | "roll", value=inner)):
+            yield ast.unparse(inner)
+        case ast.Compare():
+            yield f"({source}) | True"
+        case ast.BinOp(op=ast.Sub() | ast.Add(), left=left) if "total" not in source:
+            yield ast.unparse(left)
+        case ast.Slice(lower=lower, upper=upper) if lower or upper:
+            low, high = (ast.unparse(bound) if bound else None for bound in (lower, upper))
+            for by in (-1, 1):
+                yield f"slice({low and f'{low} + {by}'}, {high and f'{high} + {by}'})"
+            if not high:  # the same length, from the other end
+                yield f"slice(None, -({low}))"
+            if not low:
+                yield f"slice(-({high}), None)"
+
+
+def mutants(function):
+    """Each has one mistake, or one variable detached that should not be. They come with a name for the change."""
+    tree = ast.parse(inspect.getsource(function)).body[0]
+    for index, node in enumerate(ast.walk(tree)):
+        changes = [(f"{ast.unparse(node)} -> {wrong}", wrong) for wrong in mistakes(node)] if index else []
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+            changes.append((f"sg {node.id}", f"sg({node.id})"))
+        for name, wrong in changes:
+            mutant = copy.deepcopy(tree)
+            piece, replacement = list(ast.walk(mutant))[index], ast.parse(wrong, mode="eval").body
+            piece.__class__, piece.__dict__ = type(replacement), replacement.__dict__
+            yield name, ast.unparse(mutant)
+
+
+# The detaches that change nothing: the equation has an sg there, or only a shape, a number or an argmin is taken.
+HARMLESS = dict(
+    per_head_backward="loss z", latent_loss="h", rollout_loss="h h", kl_loss="W h", upper_loss="u", combined_loss="h",
+    revlm_loss="states", vq_loss="c codebook", revive_loss="c codebook", ncp_loss="c", last_seen_loss="logits",
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("name", [name for name in EXERCISES if "Tensor" in str(inspect.signature(SOLUTIONS[name]))])
+@pytest.mark.filterwarnings("ignore:Using a target size")
+def test_the_checks_catch_each_wrong_detach_shift_and_mask(name):
+    solution, caught, missed = SOLUTIONS[name], 0, []
+    for change, source in mutants(solution):
+        detached = []
+
+        def sg(x, detached=detached):
+            if isinstance(x, torch.Tensor) and x.requires_grad:
+                detached.append(x)
+                return x.detach()
+            return x
+
+        exec(source, scope := solution.__globals__ | {"sg": sg})
+        if outcome(name, scope[name]) != "Right.":
+            caught += 1
+        elif detached or not change.startswith("sg "):
+            missed.append(change.removeprefix("sg "))
+    assert caught and " ".join(sorted(missed)) == HARMLESS.get(name, "")
+
+
+def test_the_per_head_backward_must_save_memory_and_run_the_trunk_once():
+    def all_at_once(trunk, heads, x):
+        z = trunk(x)
+        (loss := sum(head(z) for head in heads)).backward()
+        return loss.item()
+
+    def trunk_each_time(trunk, heads, x):
+        return sum(all_at_once(trunk, [head], x) for head in heads)
+
+    assert "alive at once" in outcome("per_head_backward", all_at_once)
+    assert "more than once" in outcome("per_head_backward", trunk_each_time)
 
 
 @pytest.mark.slow
 def test_grading_fails_unless_every_answer_is_right(tmp_path):
-    def grade(*cells):
-        notebook = read(2)
+    def grade(*cells, start="", encoding="utf-8"):
+        notebook = read(6)
+        notebook.cells[0].source = start + notebook.cells[0].source
         notebook.cells[2:] = map(nbformat.v4.new_code_cell, cells)
-        nbformat.write(notebook, tmp_path / "work.ipynb")
+        (tmp_path / "work.ipynb").write_text(nbformat.writes(notebook), encoding=encoding)
         command = [sys.executable, ROOT / "lessons/grade.py", tmp_path / "work.ipynb"]
         done = subprocess.run(command, capture_output=True, text=True)
         return done.returncode, done.stdout.count(": Right.")
 
-    solutions = (ROOT / "lessons/solutions/lesson2.py").read_text()
-    assert grade("1 / 0", solutions) == (0, 3)
-    assert grade(solutions, "def logit_gigabytes(*_): return 32.9", "print('Right.')") == (1, 2)
+    solutions = (ROOT / "lessons/solutions/lesson6.py").read_text().replace("def ", "@exercise\ndef ")
+    solutions = "from course import exercise\n" + solutions
+    talkative = solutions.replace("    return ", "    print('here', end=' ')\n    return ")
+    assert grade("1 / 0", talkative, start="Zoë Smith\n\n", encoding="utf-8-sig") == (0, 3)
+    # The solution stands in for an exercise that is skipped or wrong, and earns no mark.
+    skipped = "@exercise\ndef vq_loss(c, codebook): raise NotImplementedError"
+    assert grade(solutions.replace("c[:, 1:].detach()", "c[:, 1:]"), skipped, "print('Right.')") == (1, 1)
     assert grade(solutions, "import os; os._exit(0)") == (1, 0)
 
 

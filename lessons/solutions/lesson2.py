@@ -1,22 +1,33 @@
 """Lesson 2's solutions."""
 
-from typing import Any
+from collections.abc import Callable
 
+import torch.nn.functional as F
 from torch import Tensor
 
 
-def has_target(row: list[int], k: int, end_of_text: int) -> list[bool]:
-    return [t + k < len(row) and end_of_text not in row[t : t + k] for t in range(len(row) - 1)]
+def head_loss(logits: Tensor, tokens: Tensor, k: int) -> Tensor:
+    targets = tokens[:, k:]  # x_{t+k}, (B, T+1-k)
+    scored = logits[:, : targets.size(1)]  # the last k-1 positions have no target, (B, T+1-k, V)
+    return F.cross_entropy(scored.flatten(0, 1), targets.flatten())
 
 
-def weighted_backward(model: Any, tokens: Tensor, w: list[float]) -> None:
-    z = model.lm.trunk(tokens[:, :-1])
-    leaf = z.detach().requires_grad_()
-    for k, w_k in enumerate(w, start=1):
-        (w_k * model.head_loss(k, leaf, tokens)).backward()  # the weight reaches the head's gradients and the trunk's
-    z.backward(leaf.grad)
+def per_head_backward(trunk: Callable, heads: list[Callable], x: Tensor) -> float:
+    z = trunk(x)  # (B, T, D)
+    leaf = z.detach().requires_grad_()  # the same numbers, but a backward pass stops here
+    total = 0.0
+    for head in heads:
+        loss = head(leaf)
+        loss.backward()  # adds to leaf.grad, and frees this head's logits
+        total += loss.item()
+    z.backward(leaf.grad)  # carries the sum on through the trunk
+    return total
 
 
-def logit_gigabytes(B: int, T: int, V: int, n: int, per_head: bool) -> float:
-    waiting = 1 if per_head else n
-    return waiting * B * T * V * 4 / 1e9
+def masked_head_loss(logits: Tensor, tokens: Tensor, k: int, end_of_text: int) -> Tensor:
+    ends = (tokens == end_of_text).long()  # (B, T+1)
+    document = ends.cumsum(1) - ends  # how many documents ended before each token, (B, T+1)
+    valid = document[:, :-k] == document[:, k:]  # (B, T+1-k)
+    targets = tokens[:, k:]  # (B, T+1-k)
+    scored = logits[:, : targets.size(1)]  # (B, T+1-k, V)
+    return F.cross_entropy(scored[valid], targets[valid])

@@ -1,24 +1,30 @@
 """Lesson 3's solutions."""
 
-import torch
+from collections.abc import Callable
+
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 
-def rollout_loss(dynamics: nn.Module, h: Tensor, e: Tensor, d: int) -> Tensor:
-    h_hat, losses = h, []
+def latent_loss(dynamics: Callable, h: Tensor, e: Tensor) -> Tensor:
+    h_hat = dynamics(h[:, :-1], e[:, 1:])  # (B, T-1, D)
+    target = h[:, 1:].detach()  # it must not move towards its prediction, (B, T-1, D)
+    return F.smooth_l1_loss(h_hat, target)
+
+
+def rollout_loss(dynamics: Callable, h: Tensor, e: Tensor, d: int) -> Tensor:
+    h_hat = h
+    total = h.new_zeros(())
     for i in range(1, d + 1):
         h_hat = dynamics(h_hat[:, :-1], e[:, i:])  # each step loses the last position, (B, T-i, D)
-        losses.append(F.smooth_l1_loss(h_hat, h[:, i:].detach()))
-    return torch.stack(losses).mean()
+        target = h[:, i:].detach()  # (B, T-i, D)
+        total = total + F.smooth_l1_loss(h_hat, target)
+    return total / d
 
 
-def kl(h: Tensor, h_hat: Tensor, W: Tensor) -> Tensor:
-    log_p = (h @ W.T).log_softmax(-1).detach()  # (n, V)
-    log_q = (h_hat @ W.detach().T).log_softmax(-1)  # (n, V)
-    return (log_p.exp() * (log_p - log_q)).sum(-1).mean()
-
-
-def inverse(table: Tensor, g: int) -> int:
-    identity = table[g].tolist().index(g)  # the one element that leaves g as it is
-    return table[g].tolist().index(identity)
+def kl_loss(h_hat: Tensor, h: Tensor, W: Tensor) -> Tensor:
+    sg_W = W.detach()  # or the head could shrink until p and q are both uniform
+    log_p = (h.detach() @ sg_W.T).log_softmax(-1)  # the true state must not move either, (B, T, V)
+    log_q = (h_hat @ sg_W.T).log_softmax(-1)  # (B, T, V)
+    kl = (log_p.exp() * (log_p - log_q)).sum(-1)  # (B, T)
+    return kl.mean()

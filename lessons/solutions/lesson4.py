@@ -1,22 +1,20 @@
-"""Lesson 4's solutions."""
+"""Lesson 4's solutions. `latent_loss` and `kl_loss` are lesson 3's."""
 
-import torch
-from torch import Tensor, nn
+from collections.abc import Callable
 
-
-def window_mean(h: Tensor, k: int) -> Tensor:
-    return torch.stack([h[:, max(t - k + 1, 0) : t + 1].mean(1) for t in range(h.size(1))], dim=1)
+import torch.nn.functional as F
+from torch import Tensor
 
 
-def reached(loss: Tensor, modules: dict[str, nn.Module]) -> set[str]:
-    names = set()
-    for name, module in modules.items():
-        gradients = torch.autograd.grad(loss, list(module.parameters()), retain_graph=True, allow_unused=True)
-        if any(gradient is not None for gradient in gradients):
-            names.add(name)
-    return names
+def upper_loss(swa: Callable, upper_dynamics: Callable, h: Tensor, k: int) -> Tensor:
+    u = swa(h)  # (B, T, D)
+    u_hat = upper_dynamics(u[:, :-k])  # (B, T-k, D)
+    target = u[:, k:].detach()  # it must not move towards its prediction, (B, T-k, D)
+    return F.smooth_l1_loss(u_hat, target)
 
 
-def fraction_that_varies(latents: Tensor) -> float:
-    centred = latents - latents.mean(0)  # (n, D)
-    return (centred.square().sum() / latents.square().sum()).item()
+def combined_loss(swa: Callable, head: Callable, h: Tensor, tokens: Tensor) -> Tensor:
+    sg_h = h.detach()  # the backbone has a next-token loss already
+    u_tilde = swa(sg_h)  # (B, T, D)
+    logits = head(sg_h, u_tilde)  # (B, T, V)
+    return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())

@@ -1,21 +1,23 @@
 """Lesson 6's solutions."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
-def product_codes(c: Tensor, codebooks: Tensor) -> Tensor:
-    S, _, C = codebooks.shape
-    segments = c.view(-1, S, 1, C)
-    distances = (segments - codebooks).square().sum(-1)  # (n, S, E)
-    return distances.argmin(-1)
+def vq_loss(c: Tensor, codebook: Tensor) -> Tensor:
+    concepts = c.detach().flatten(0, 1)  # this loss moves the codebook alone, (B M, D)
+    codes = torch.cdist(concepts, codebook).argmin(1)  # (B M,)
+    nearest = F.embedding(codes, codebook)  # (B M, D)
+    return F.mse_loss(nearest, concepts)
 
 
-def concept_loss(c_hat: Tensor, c: Tensor, document: Tensor) -> Tensor:
-    counts = document[:-1] == document[1:]  # (M-1,)
-    return F.mse_loss(c_hat[:-1][counts], c[1:][counts].detach())
+def revive_loss(c: Tensor, codebook: Tensor) -> Tensor:
+    concepts = c.detach().flatten(0, 1)  # so does this one, (B M, D)
+    nearest = torch.cdist(codebook, concepts).argmin(1)  # (E,)
+    return F.mse_loss(codebook, concepts[nearest])
 
 
-def perplexity(codes: Tensor) -> float:
-    p = codes.unique(return_counts=True)[1] / len(codes)
-    return (-(p * p.log()).sum()).exp().item()
+def ncp_loss(c_hat: Tensor, c: Tensor) -> Tensor:
+    target = c[:, 1:].detach()  # or the encoder could make all concepts equal, (B, M-1, D)
+    return F.mse_loss(c_hat[:, :-1], target)

@@ -3,27 +3,23 @@
 import statistics
 
 import torch
-
-import nanofuture as nf
+import torch.nn.functional as F
+from torch import Tensor
 
 
 def unpaired_interval(ours: list[float], theirs: list[float]) -> tuple[float, float]:
-    """It spans zero: the luck that both methods share, which pairing cancels, now hides the difference."""
+    """The luck that both methods share, which pairing cancels, now counts as noise."""
     difference = statistics.mean(ours) - statistics.mean(theirs)
     error = ((statistics.variance(ours) + statistics.variance(theirs)) / len(ours)) ** 0.5
     return difference - 2.306 * error, difference + 2.306 * error
 
 
-def equal_steps(baseline: dict, row: dict) -> int:
-    one_step = row["flops"] / row["steps"]
-    return round(baseline["flops"] / one_step)
-
-
-def last_seen(batch: nf.Batch, farthest: int) -> torch.Tensor:
-    x, y = batch.inputs, batch.ahead(1)  # (B, T)
-    t = torch.arange(x.size(1), device=x.device)
-    found = torch.full_like(x, farthest)
-    for j in reversed(range(farthest)):  # the nearest comes last, so it stands
-        matches = (nf.shift(x, -j) == y) & (t >= j)  # the second test hides what wrapped round
-        found[matches] = j
-    return found
+def last_seen_loss(logits: Tensor, tokens: Tensor) -> Tensor:
+    x, y = tokens[:, :-1], tokens[:, 1:]  # each (B, T)
+    J = logits.size(-1) - 1
+    t = torch.arange(x.size(1), device=x.device)  # (T,)
+    target = torch.full_like(x, J)  # (B, T)
+    for j in reversed(range(J)):  # the nearest comes last, so it stands
+        matches = (x.roll(j, dims=1) == y) & (t >= j)  # the second test hides what wrapped round, (B, T)
+        target[matches] = j
+    return F.cross_entropy(logits.flatten(0, 1), target.flatten())

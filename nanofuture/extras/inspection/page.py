@@ -4,9 +4,10 @@ from html import escape
 from importlib.resources import files
 from string import Template
 
-from nanofuture.extras.inspection.view import Cell, Findings, Graph, Item, Panel, inert, visible
+from nanofuture.extras.inspection.view import KEY, Cell, Findings, Graph, Item, Panel, inert, visible
 
 DARKEST = 10  # bits of surprise
+CONTEXT = 16  # tokens of text before the position at which the page opens, if it has room
 GAP, RADIUS = 64, 17  # of a graph's nodes
 
 
@@ -53,11 +54,22 @@ def _drawing(graph: Graph, cell: Cell) -> str:
     return f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{label}">{"".join(shapes)}</svg>'
 
 
+def _steps(cell: Cell) -> str:
+    rows = ["<tr><th>ahead</th><th>true</th><th>likeliest</th><th>surprise</th></tr>"]
+    for ahead, step in enumerate(cell.steps, start=2):
+        surprise = f"{step.figures['surprise']:.2f}" if step.true else ""
+        truth = f'<td class="truth">{"".join(map(_token, step.true))}</td>'
+        rows.append(f"<tr><td>{ahead}</td>{truth}<td><ol>{_item(step.items[0])}</ol></td><td>{surprise}</td></tr>")
+    return f"<table>{''.join(rows)}</table>"
+
+
 def _card(panel: Panel, cell: Cell, graph: Graph | None) -> str:
     parts = [f"<h3>{escape(panel.name)}</h3>"]
-    if cell.true:
+    if cell.true and not cell.steps:
         parts.append(f'<p class="truth"><small>true</small> {" ".join(map(_token, cell.true))}</p>')
-    if graph and cell.nodes:
+    if cell.steps:
+        parts.append(_steps(cell))
+    elif graph and cell.nodes:
         parts.append(_drawing(graph, cell))
     elif cell.items:
         parts.append(f"<small>{escape(panel.heading)}</small><ol>{''.join(map(_item, cell.items))}</ol>")
@@ -65,7 +77,6 @@ def _card(panel: Panel, cell: Cell, graph: Graph | None) -> str:
         parts.append(f"<p><small>{escape(name)}</small> {value:.2f}</p>")
     if len(parts) == 1:
         parts.append("<p><small>nothing at this position</small></p>")
-    parts.append(f'<p class="explanation">{escape(panel.explanation)}</p>')
     return f'<article data-about="{" ".join(map(str, cell.about))}">{"".join(parts)}</article>'
 
 
@@ -77,16 +88,28 @@ def _over_many(graph: Graph) -> str:
     return f"<table><caption>{caption}</caption><tr><th>node of the path</th>{head}</tr>{body}</table>"
 
 
+def _opening(found: Findings) -> int:
+    """A position with as many predictions to check as any. On a task it is the first; on text it has some context."""
+    positions = range(found.first, len(found.tokens))
+    targets = {t: sum(len(panel.cells[t].about) for panel in found.panels) for t in positions}
+    most = max(targets.values())
+    fullest = [t for t in positions if targets[t] == most]
+    return fullest[0] if found.first else fullest[min(len(fullest) - 1, CONTEXT)]
+
+
 def as_page(found: Findings) -> str:
     sections = []
     for t in range(found.first, len(found.tokens)):
         cards = "".join(_card(panel, panel.cells[t], found.graph) for panel in found.panels)
         title = f"After reading <code>{escape(found.tokens[t].name)}</code>, at position {t}"
         sections.append(f'<section data-position="{t}" hidden><h2>{title}</h2><div>{cards}</div></section>')
+    key = [f"<p><strong>{escape(p.name)}:</strong> {escape(p.explanation)}</p>" for p in found.panels if p.explanation]
     template = Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     return template.substitute(
         objective=escape(found.objective),
         text=_strip(found),
         sections="\n".join(sections),
+        opening=_opening(found),
+        key=f"{''.join(key)}<p>{KEY}</p>",
         footer=_over_many(found.graph) if found.graph else "",
     )

@@ -3,12 +3,13 @@
 import functools
 import itertools
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from html import escape
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from nanofuture.base.arguments import Parser
 from nanofuture.base.console import notice
@@ -74,19 +75,25 @@ def inspect(model: Objective, text: str | None = None, head: str = "ntp") -> Ins
         nodes = "".join(graph.arms) if graph else ""
         view = View(batch, tokenizer, nodes)
         view.guess("next token" if head == "ntp" else f"next token, {head}", lm(batch.inputs), ahead=1)
-        _show_drafts(model, batch, view)
+        view.drafts("drafts (teacher-forced)", _draft_logits(model, batch))
         model.inspect(batch, view)
     tokens = [Token(i, spell(tokenizer, [i]), piece) for i, piece in zip(ids, completed(tokenizer, ids))]
     return Inspection(type(model).__name__, tokens, prompt - 1, view.panels, graph)
 
 
-def _show_drafts(model: Objective, batch: Batch, view: View) -> None:
-    drafts = model.draft(model.lm.states(batch.inputs), batch.input_ahead)
-    for k, state in enumerate(itertools.islice(drafts, DRAFTS), start=2):
-        view.guess(f"{k} tokens ahead (teacher-forced)", model.lm.head(state), ahead=k)
-        view.explain(
-            f"The objective's guess at the token {k} ahead. If it reads the tokens between, it gets true ones."
-        )
+def _draft_logits(model: Objective, batch: Batch) -> Iterator[Tensor]:
+    """The logits for 2, 3, ... tokens ahead, each (1, T, V)."""
+    states, T = model.lm.states(batch.inputs), batch.inputs.size(1)
+    guesses = [model.lm.head(states["h"]).argmax(-1)]  # for 1, 2, ... tokens ahead, each (1, T)
+
+    def ahead(i: int) -> Tensor:
+        in_text = torch.arange(T, device=model.device) + i < T  # (T,)
+        return torch.where(in_text, batch.input_ahead(i), guesses[i - 1])
+
+    for state in itertools.islice(model.draft(states, ahead), DRAFTS):
+        logits = model.lm.head(state)  # (1, T, V)
+        guesses.append(logits.argmax(-1))
+        yield logits
 
 
 def _encoded(model: Objective, tokenizer: Tokenizer, text: str) -> list[int]:

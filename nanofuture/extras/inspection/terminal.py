@@ -3,10 +3,9 @@
 import textwrap
 import unicodedata
 
-from nanofuture.extras.inspection.view import Cell, Findings, Graph, Item, Panel, inert, visible
+from nanofuture.extras.inspection.view import KEY, Cell, Findings, Graph, Item, Panel, inert, visible
 
 Block = list[str]  # lines of one width
-KEY = "✓ marks a guess that is true. ␣ is a space, and ↵ a new line."
 
 
 def _width(text: str) -> int:
@@ -75,12 +74,12 @@ def _over_many(graph: Graph) -> Block:
 
 def as_text(found: Findings, columns: int) -> str:
     text = inert("".join(token.text for token in found.tokens), keep="\n\t")
-    parts = [[f"{found.objective} reads:", text], [KEY]]
+    parts = [[f"{found.objective} reads:", text]]
     if graph := found.graph:
         cells = found.panels[0].cells[found.first :]
         parts += [_drawing(graph, step, cells[step].nodes) for step in range(len(graph.path))]
         parts.append(_over_many(graph))
     parts += [[line.rstrip() for line in table] for table in _tables(found, columns)]
-    key = [inert(f"{panel.name}: {panel.explanation}") for panel in found.panels if panel.explanation]
+    key = [KEY] + [inert(f"{panel.name}: {panel.explanation}") for panel in found.panels if panel.explanation]
     parts.append([line for entry in key for line in textwrap.wrap(entry, max(columns, 20), subsequent_indent="  ")])
     return "\n\n".join("\n".join(lines) for lines in parts)

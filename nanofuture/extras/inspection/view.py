@@ -14,6 +14,7 @@ from nanofuture.flags import UserError
 
 LISTED = 5  # guesses in a cell
 LONGEST_BAG = 16  # predicted tokens in a cell
+KEY = "✓ marks a true guess, ␣ a space and ↵ a new line. Surprise is −log₂ of the true token's probability, in bits."
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Cell:
     figures: dict[str, float] = field(default_factory=dict)
     about: list[int] = field(default_factory=list)  # the positions that it speaks of
     nodes: dict[str, float] = field(default_factory=dict)  # on path-star, each node's probability
+    steps: list["Cell"] = field(default_factory=list)  # in the drafts' panel, the guesses 2, 3, ... tokens ahead
 
 
 @dataclass
@@ -94,16 +96,25 @@ class View:
 
         Each of `figures`, (1, T), is shown beside them by its name.
         """
-        log_p = self._row(name, logits, "(1, T, V)").log_softmax(-1)
-        cells = self._figures(ahead, figures)
-        for t, cell in enumerate(cells):
-            true = [self._true[position] for position in cell.about]
-            self._list_likeliest(cell, log_p[t].exp(), true, LISTED)
-            for token in true:
-                cell.figures = {"surprise": 0 - log_p[t, token].item() / math.log(2)} | cell.figures
-        which = "the next token" if ahead == 1 else f"the token {ahead} ahead"
-        says = f"The likeliest values of {which}. Surprise is −log₂ of the true token's probability, in bits."
+        cells = self._guesses(name, logits, ahead, figures)
+        says = f"The likeliest values of the token {ahead} ahead, and their probabilities."
         self.panels.append(Panel(name, "likeliest", cells, 3 if ahead == 1 else 1, says))
+
+    def drafts(self, name: str, logits: Iterable[Tensor]) -> None:
+        """One panel for the guesses 2, 3, ... tokens ahead, from the logits of each, (1, T, V); none without any."""
+        by_step = [self._guesses(name, z, ahead, {}) for ahead, z in enumerate(logits, start=2)]
+        cells = [Cell(steps=list(steps)) for steps in zip(*by_step)]
+        for cell in cells:
+            for step in cell.steps:
+                cell.true += step.true
+                cell.about += step.about
+                cell.items.append(step.items[0])
+        says = (
+            "The rollout, or the extra heads: the likeliest token at each distance from 2 on. A step that reads the "
+            "tokens before its target gets the true ones, or its own guesses where the text has ended."
+        )
+        if cells:
+            self.panels.append(Panel(name, "likeliest", cells, len(by_step), says))
 
     def bag(self, name: str, probabilities: Tensor, first: int, last: int) -> None:
         """The likeliest tokens, from probabilities (1, T, V), against the set x_{t+first} ... x_{t+last}."""
@@ -135,6 +146,16 @@ class View:
             Cell(figures={name: row[t] for name, row in rows.items() if about}, about=about)
             for t, about in enumerate(self._targets([ahead]))
         ]
+
+    def _guesses(self, name: str, logits: Tensor, ahead: int, figures: dict[str, Tensor]) -> list[Cell]:
+        log_p = self._row(name, logits, "(1, T, V)").log_softmax(-1)
+        cells = self._figures(ahead, figures)
+        for t, cell in enumerate(cells):
+            true = [self._true[position] for position in cell.about]
+            self._list_likeliest(cell, log_p[t].exp(), true, LISTED)
+            for token in true:
+                cell.figures = {"surprise": 0 - log_p[t, token].item() / math.log(2)} | cell.figures
+        return cells
 
     def _list_likeliest(self, cell: Cell, p: Tensor, true: list[int], n: int) -> None:
         best = p.topk(min(n, len(p))).indices.tolist()
