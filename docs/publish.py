@@ -16,7 +16,24 @@ from nanofuture.extras.lab.results import VERDICTS, tabulate, verdicts
 INTRODUCTION = """# Every experiment's table
 
 `python reproduce.py publish` writes this page from [the data file](metrics.jsonl).
-[The results](../results.md) explain each experiment. ± is the standard deviation over seeds."""
+[The results](../results.md) explain each experiment. ± is the standard deviation over seeds.
+In a plot of dots, each is a seed, and the bar is their mean."""
+
+# The claims on the results page itself: an experiment, the start of a claim, and a sentence for its two means.
+HEADLINES = [
+    ("star", "NextLat beats", "NextLat solves {} of the puzzles, and NTP {}."),
+    ("star", "FSP-BoW beats", "FSP solves {}, and NTP {}."),
+    ("star-heads", "One extra", "It solves {} of paths with six nodes, and {} with four."),
+    ("a5", "NextLat's dynamics", "They get {} of the sequences right, against a bar of {}."),
+    ("countdown", "NextLat beats", "NextLat solves {}, and NTP {}."),
+    ("siblings", "FSP-RevLM finds siblings sooner than NTP, with 8", "FSP takes {} steps, and NTP {}."),
+    ("text", "NextLat costs less", "NextLat ends at {} bits per byte, and MTP at {}."),
+    ("rollout", "NextLat has more", "NextLat's acceptance length is {}, and MTP's {}."),
+    ("rollout", "HiLP has more tokens accepted than NextLat", "HiLP's is {}, and NextLat's {}."),
+    ("rollout", "HiLP's long rollouts", "After 8 steps HiLP's loss is {} nats, and NextLat's {}."),
+    ("text", "NCP has", "NCP ends at {} bits per byte, and NTP at {}."),
+    ("concepts", "NCP reaches", "NCP is then at {} bits per byte, and NTP ends at {}."),
+]
 
 
 def data_file(page: Path) -> Path:
@@ -38,24 +55,30 @@ def _compact(markdown: str) -> str:
 
 
 def filled(text: str, experiments: dict[str, Experiment], results: dict[str, list[Row]]) -> str:
-    """The page, with a fresh table of verdicts between its two marks."""
-    judged = [
-        row | {"command": f"[`{name}`](#{name})"}
-        for name, experiment in experiments.items()
-        if name in results
-        for row in verdicts(experiment, results[name])
-    ]
+    """The page, with a fresh table of the headline claims between its two marks."""
+    judged = []
+    for name, start, sentence in HEADLINES:
+        row = next(row for row in verdicts(experiments[name], results[name]) if row["claim"].startswith(start))
+        judged.append(row | {"ours": sentence.format(*row["means"]), "experiment": f"[`{name}`](#{name})"})
+    columns = {
+        "claim": "{claim}",
+        "the paper": "{published}",
+        "ours": "{ours}",
+        "verdict": "{verdict}",
+        "experiment": "{experiment}",
+    }
     before, start, rest = text.partition("<!-- verdicts -->\n")
     _, end, after = rest.partition("<!-- end -->")
     Config.require(start and end, "the page has no <!-- verdicts --> and <!-- end --> to put the table between")
-    return f"{before}{start}{_compact(table(judged, VERDICTS | {'experiment': '{command}'}))}\n{end}{after}"
+    return f"{before}{start}{_compact(table(judged, columns))}\n{end}{after}"
 
 
 def every_table(experiments: dict[str, Experiment], results: dict[str, list[Row]]) -> str:
     parts = [INTRODUCTION]
     for name in filter(results.__contains__, experiments):
         picture = f"![The plot of {name}, with every seed]({name}.png)"
-        parts += [f"## {name}", _compact(tabulate(experiments[name], results[name])), picture]
+        judged = table(verdicts(experiments[name], results[name]), VERDICTS)
+        parts += [f"## {name}", _compact(tabulate(experiments[name], results[name])), picture, _compact(judged)]
     return "\n\n".join(parts) + "\n"
 
 

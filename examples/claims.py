@@ -68,10 +68,10 @@ def concept_rows(compute_matched: int, parameter_matched: int) -> dict[str, str]
         "NTP, compute-matched": f"ntp --layers {compute_matched}",
         "NTP, parameter-matched": f"ntp --layers {parameter_matched}",
         "NTP, per-layer QK norm": "ntp --qk-norm layer",
-        "+ concept module": f"{ncp} --alpha 0 --residuals none",
-        "+ concept module, --graft": f"{ncp} --alpha 0 --residuals none --graft",
-        "+ residuals": f"{ncp} --alpha 0",
-        "+ NCP loss = NCP": ncp,
+        "concept module": f"{ncp} --alpha 0 --residuals none",
+        "concept module, grafted": f"{ncp} --alpha 0 --residuals none --graft",
+        "NCP without its loss": f"{ncp} --alpha 0",
+        "NCP": ncp,
         "NCP, Block AttnRes": f"{ablated} --residuals attnres",
         "NCP, half the tokens": f"{ncp} --steps {{half}}",
         "MTP": "mtp --future-tokens 3",
@@ -121,8 +121,8 @@ def sooner(row: str, K: int, published: str) -> Claim:
     return Claim(text, published, "steps to 75% a component", (setting, row), "<", (setting, "NTP"))
 
 
-NCP = "+ NCP loss = NCP"
 OURS, TOPIC, ROLLOUT = "our question", "topic probe", "8-step rollout loss"
+CONFOUNDED, UNLEARNED = "one tuning seed chose unequal learning rates", "it learned almost nothing"
 
 # fmt: off
 CLAIMS = {
@@ -206,22 +206,23 @@ CLAIMS = {
     ],
     "concepts": [
         Claim("NCP reaches NTP's loss on half the tokens", "51.3% of them", BPB, "NCP, half the tokens", "<", "NTP"),
-        Claim("NCP beats the compute-matched baseline", "a lower loss", BPB, NCP, "<", "NTP, compute-matched"),
-        Claim("Its concept module helps", "a lower loss", BPB, "+ concept module", "<", "NTP"),
-        Claim("It costs less with --graft", OURS, BPB, "+ concept module, --graft", "<", "+ concept module"),
-        Claim("Its residuals help", "0.032 nats lower, at 1B", BPB, "+ residuals", "<", "+ concept module"),
-        Claim("They beat Block AttnRes", "0.014 nats lower, at 1B", BPB, NCP, "<", "NCP, Block AttnRes"),
-        Claim("Its own loss helps", "a lower loss", BPB, NCP, "<", "+ residuals"),
-        Claim("NCP adds to MTP", "0.0075 nats lower", BPB, "NCP + MTP", "<", "MTP"),
+        Claim("NCP beats the compute-matched baseline", "a lower loss", BPB, "NCP", "<", "NTP, compute-matched"),
+        Claim("Its concept module helps", "a lower loss", BPB, "concept module", "<", "NTP"),
+        Claim("It costs less with --graft", OURS, BPB, "concept module, grafted", "<", "concept module"),
+        Claim("Its residuals help", "0.032 nats lower, at 1B", BPB, "NCP without its loss", "<", "concept module"),
+        Claim("They beat Block AttnRes", "0.014 nats lower, at 1B", BPB, "NCP", "<", "NCP, Block AttnRes"),
+        Claim("Its own loss helps", "a lower loss", BPB, "NCP", "<", "NCP without its loss", CONFOUNDED),
+        Claim("NCP adds to MTP", "0.0075 nats lower", BPB, "NCP + MTP", "<", "MTP", CONFOUNDED),
         Claim("The concept gate lengthens accepted drafts", "+4.17%, in a block drafter",
               ACCEPTED, "NCP + MTP + gate", ">", "NCP + MTP"),
         Claim("Per-head QK norm holds logits lower than per-layer", "it stops their growth",
               "top logit", "NTP", "<", "NTP, per-layer QK norm"),
     ],
     "adapt": [
-        Claim("Adapting NCP's codebooks forgets less than LoRA", "after code it forgets more: −0.42 vs. −0.11",
-              "prose, bits per byte", "VQ", "<", "LoRA"),
-        Claim("It forgets less than full tuning", "−0.42 vs. −0.48", "prose, bits per byte", "VQ", "<", "full"),
+        Claim("Adapting NCP's codebooks forgets less than LoRA", "general scores move by +0.03 to +0.39 vs. −0.42",
+              "prose, bits per byte", "VQ", "<", "LoRA", UNLEARNED),
+        Claim("It forgets less than full tuning", "+0.03 to +0.39 vs. −0.97",
+              "prose, bits per byte", "VQ", "<", "full", UNLEARNED),
         Claim("It runs faster than LoRA", "15,632 vs. 10,400 tokens/s", "ms/step", "VQ", "<", "LoRA"),
     ],
 }
@@ -400,6 +401,7 @@ EXPERIMENTS = {
             "codes − word, bits": on_topics("beyond_word", ".2f"),
         },
         plot=[TOPIC, ROLLOUT, "codes, bits"],
+        marks=dict(zip([TOPIC, "codes, bits"], TOPICS["references"]())),
         flags="--layers 2 --width 64 --ffn 192 --seq-len 64 --batch-size 16 --steps 300 --eval-every 0",
         grid=["lr=6e-3,1.3e-2,2.5e-2"],
         # Every setting ends at the same loss, so choosing by that would be choosing at random.

@@ -69,6 +69,14 @@ def information(a: Tensor, b: Tensor) -> float:
     return entropy(a) + entropy(b) - entropy(a, b)
 
 
+def references() -> tuple[dict[str, float], dict[str, float]]:
+    """What needs no model: the accuracy of guessing the topic, and the bits that a word tells about it."""
+    topics, words = draw(1024, 16, seed=1)
+    guesses = {"the word alone": WORD.argmax(0)[words], "the most possible": ideal_beliefs(words).argmax(-1)}
+    bits = information(torch.from_numpy(words), torch.from_numpy(topics))
+    return {name: (guess == topics).mean().item() for name, guess in guesses.items()}, {"the word alone": bits}
+
+
 @torch.no_grad()
 def measure(model: Any, B: int = 1024) -> dict[str, float]:
     """What a model of bytes knows about the topic, on fresh sequences that begin with a whole word."""

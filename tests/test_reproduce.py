@@ -199,9 +199,9 @@ def test_publish_replaces_an_experiment_and_its_verdicts(tmp_path):
         row |= {"bits per byte": bits, "runs": [str(tmp_path)]}
     (tmp_path / "combine.json").write_text(json.dumps(rows))
     publishing.publish(reproduce.EXPERIMENTS, ["combine"], tmp_path, page, [])
-    assert "| -0.980 [-1.036, -0.924] in bits per byte, glu_cross − concat | holds |" in page.read_text(
-        encoding="utf-8"
-    )
+    assert "| -0.980 [-1.036, -0.924] in bits per byte, glu_cross − concat | holds |" in (
+        tmp_path / "docs/results/README.md"
+    ).read_text(encoding="utf-8")
     assert [row["bits per byte"] for row in publishing.read(page)["combine"]] == [row["bits per byte"] for row in rows]
     assert str(tmp_path) not in publishing.data_file(page).read_text()
 
@@ -211,3 +211,12 @@ def test_a_baseline_below_chance_gives_no_verdict(ntp, verdict):
     rows = {"NTP": [ntp] * 3, "NextLat": [0.98, 0.99, 1.0]}
     results = [{"setting": "G(2,6)", "row": row, "accuracy": values, "chance": 0.5} for row, values in rows.items()]
     assert verdicts(reproduce.EXPERIMENTS["star-edges"], results)[-1]["verdict"] == verdict
+
+
+def test_a_headline_gives_both_means_and_an_unsettled_claim_no_verdict():
+    results = publishing.read(PAGE)
+    for row in results["countdown"]:
+        row["accuracy"] = [0.1, 0.2, 0.3, 0.4, 0.5] if row["row"] == "NTP" else [0.7, 0.8, 0.9, 0.9, 0.7]
+    page = publishing.filled(PAGE.read_text(encoding="utf-8"), reproduce.EXPERIMENTS, results)
+    assert "| NextLat solves 80.0%, and NTP 30.0%. | holds |" in page
+    assert verdicts(reproduce.EXPERIMENTS["adapt"], results["adapt"])[0]["verdict"] == "none: it learned almost nothing"

@@ -31,6 +31,7 @@ class Claim:
     row: str | tuple[str, str]  # a row of the first setting, or a setting and a row
     direction: Literal["<", ">"]
     than: str | tuple[str, str] | float
+    unsettled: str = ""  # why the experiment can give no verdict on it
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Experiment:
     settings: dict[str, str]  # a label, and flags for every row; {code} and {prose} are the two corpora
     columns: dict[str, Column]
     plot: list[str] | Curves  # the columns to draw, or curves
+    marks: dict[str, dict[str, float]] = field(default_factory=dict)  # for a column's plot, named reference values
     flags: str = ""  # for every run, unless --size is given
     scaled: dict[str, Any] = field(default_factory=dict)  # the fields that a --size above tiny changes
     equal: Literal["tokens", "flops"] | None = None  # the baseline's budget in these sets each row's steps

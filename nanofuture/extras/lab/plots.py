@@ -23,7 +23,7 @@ def draw(experiment: Experiment, results: list[Row], path: Path, order: Sequence
     scripts = {result["row"]: Path(shlex.split(result["command"])[0]).stem for result in results}
     styles = dict(zip(scripts, style(list(scripts.values()), order)))
     if not isinstance(experiment.plot, Curves):
-        _draw_seeds(experiment.plot, experiment.ranked_by, settings, styles, path, dpi)
+        _draw_seeds(experiment, experiment.plot, settings, styles, path, dpi)
     elif experiment.plot.by_method:
         _draw_by_method(experiment.plot, results, styles, path)
     else:
@@ -64,20 +64,26 @@ def _draw_means(plot: Curves, settings: dict[str, list[Row]], styles: Styles, pa
 
 
 def _draw_seeds(
-    columns: list[str], ranked_by: str | None, settings: dict[str, list[Row]], styles: Styles, path: Path, dpi: int
+    experiment: Experiment, columns: list[str], settings: dict[str, list[Row]], styles: Styles, path: Path, dpi: int
 ) -> None:
-    """A dot for each seed, in a panel for each setting and column."""
+    """A dot for each seed and a bar for their mean, in a panel for each setting and column."""
     panels = [(setting, name) for setting in settings for name in columns]
-    ranked_by = ranked_by if len(panels) == 1 else None  # then there is room for the differences
+    higher = {"accuracy", *(claim.column for claim in experiment.claims if claim.direction == ">")}
+    ranked_by = experiment.ranked_by if len(panels) == 1 else None  # then there is room for the differences
     labels = [textwrap.fill(printable(row), 28, break_on_hyphens=False) for row in styles]
-    height = 1.4 + len(labels) * (0.27 + 0.15 * max(label.count("\n") for label in labels))
+    height = 1.6 + len(labels) * (0.27 + 0.15 * max(label.count("\n") for label in labels))
     with figure(path, len(panels) + bool(ranked_by), height, sharey=True, dpi=dpi) as axes:
         for ax, (setting, name) in zip(axes, panels):
             for i, result in enumerate(settings[setting]):
                 for value, diverged in zip(result[name], result.get("diverged") or [False] * len(result[name])):
                     ax.plot(value, i, "x" if diverged else "o", color=styles[result["row"]]["color"], alpha=0.7)
+                ax.plot(np.mean(result[name]), i, "|", color="black", markersize=14)
+            for label, value in experiment.marks.get(name, {}).items():
+                ax.axvline(value, color="black", linewidth=0.7, linestyle=":")
+                ax.text(value, -0.4, label, rotation=90, ha="right", va="top", fontsize=8)
+            better = "higher is better →" if name in higher else "← lower is better"
             ax.set_title(setting.replace(", ", ",\n") if len(settings) > 1 else "", fontsize=10)
-            ax.set(xlabel=LABELS.get(name, name), ylim=(len(styles) - 0.5, -0.5))
+            ax.set(xlabel=f"{LABELS.get(name, name)}\n{better}", ylim=(len(styles) - 0.5, -0.5))
             ax.set_yticks(range(len(styles)), labels, parse_math=False)  # a $ in a label is only a $
             ax.grid(axis="y", alpha=0.3)
             if ax is not (first := axes[columns.index(name)]):  # one scale for a metric, in every setting

@@ -35,12 +35,15 @@ def judged(claim: Claim, experiment: Experiment, results: list[Row]) -> Row:
     baseline = (results[0]["setting"], claim.than) if isinstance(claim.than, str) else claim.than
     if claim.column == "accuracy" and any(is_broken(r) for r in results if (r["setting"], r["row"]) == baseline):
         word = BROKEN
+    if claim.unsettled:
+        word = f"none: {claim.unsettled}"
     form = "+" + experiment.columns[claim.column][0].lstrip("+")
     return {
         "claim": claim.text,
         "published": claim.published,
         "measured": _measured(claim, form.lstrip("+")),
         "ours": difference.written(form),
+        "means": [f"{statistics.fmean(side):{form[1:]}}" for side in (ours, theirs)],
         "verdict": {"better": "holds", "worse": "fails"}.get(word, word),
     }
 
