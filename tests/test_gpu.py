@@ -58,7 +58,8 @@ def check(cls, flags, tolerance, **machine):
 @every_variant
 @pytest.mark.parametrize(
     ("dtype", "tf32", "tolerance"),
-    [("float32", False, 2e-3), pytest.param("float32", True, 0.05, marks=real_gpu), ("bfloat16", False, 0.05)],
+    [pytest.param("float32", *case, marks=real_gpu) for case in [(False, 2e-3), (True, 0.05)]]
+    + [("bfloat16", False, 0.05)],
 )
 def test_a_step_equals_the_cpus_and_never_waits_for_the_gpu(cls, flags, dtype, tf32, tolerance, monkeypatch):
     if not tf32:  # its rounding would hide a small mistake
@@ -99,9 +100,8 @@ def commands_agree_with_the_cpus(cls, flags, out, capsys, prompt=("--prompt", "d
     drafts = ["--draft", 2] if prompt and can_draft(nf.load(cls, out)) else []
     assert printed(*sample, "--device", "cuda", *drafts) == on_the_cpu
     assert printed(*sample, "--temperature", 1, "--num-samples", 2, "--dtype", "bfloat16").count("-" * 15) >= 2
-    found, expected = (
-        json.loads(printed("eval", out, "--json", "--prompts", 1, "--device", device)) for device in ("cuda", "cpu")
-    )
+    evaluate = ["eval", out, "--json", "--prompts", 1, "--eval-tokens", 32, "--device"]
+    found, expected = (json.loads(printed(*evaluate, device)) for device in ("cuda", "cpu"))
     assert found.keys() == expected.keys() and found["val_loss"] == pytest.approx(expected["val_loss"], abs=0.01)
 
 

@@ -129,13 +129,13 @@ class FrozenLM(StandIn):
         if key in self.kept:
             start, size, structure = self.kept[key]
             self.file.seek(start)
-            tensors = torch.load(io.BytesIO(self.file.read(size)), tokens.device, weights_only=True)
-            return tree_unflatten(tensors, structure)
+            tensors = torch.load(io.BytesIO(self.file.read(size)), weights_only=True)
+            return tree_unflatten([x.to(tokens.device) for x in tensors], structure)
         states = compute(tokens)
         tensors, structure = tree_flatten(states)
         size = sum(x.nbytes for x in tensors)
         if size <= self.room:
-            torch.save(tensors, saved := io.BytesIO())
+            torch.save([x.cpu() for x in tensors], saved := io.BytesIO())
             self.kept[key] = self.file.seek(0, io.SEEK_END), self.file.write(saved.getbuffer()), structure
             self.room -= size
         elif self.room:
