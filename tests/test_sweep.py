@@ -63,8 +63,8 @@ def test_intervals_against_printed_tables():
     assert found == pytest.approx((-1.58, -2.4599, -0.7001), abs=1e-4)
     assert (intervals.verdict(found, True), intervals.verdict(found, False)) == ("better", "worse")
     assert intervals.verdict(intervals.paired_difference([1], [9]), True) == "within noise"
-    assert intervals.share(9, 10) == pytest.approx((0.9, 0.5958, 0.9821), abs=1e-4)
-    assert intervals.share(0, 10) == pytest.approx((0, 0, 0.2775), abs=1e-4)
+    assert intervals.proportion(9, 10) == pytest.approx((0.9, 0.5958, 0.9821), abs=1e-4)
+    assert intervals.proportion(0, 10) == pytest.approx((0, 0, 0.2775), abs=1e-4)
 
 
 def test_equal_rows_get_a_verdict_one_time_in_twenty():

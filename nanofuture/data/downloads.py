@@ -58,15 +58,15 @@ def head_length(readers: list[Reader]) -> int:
 def size_of(name: str, tokenizer: Tokenizer, max_tokens: float) -> str:
     tokens, download = SIZES[name]
     tokens *= 4 if tokenizer.name == "bytes" else 1
-    share = min(max_tokens / tokens, 1)
+    fraction = min(max_tokens / tokens, 1)
 
-    def cost(share: float) -> str:
-        shards = share * tokens * tokenizer.dtype.itemsize
-        return f"{_size(share * download)} to download and {_size(shards)} of shards"
+    def cost(fraction: float) -> str:
+        shards = fraction * tokens * tokenizer.dtype.itemsize
+        return f"{_size(fraction * download)} to download and {_size(shards)} of shards"
 
     whole = f"{name} is about {tokens:,.0f} tokens: {cost(1)}"
-    if share < 1:
-        return f"{whole}. With this --max-tokens, about {cost(share)}, but files are fetched whole"
+    if fraction < 1:
+        return f"{whole}. With this --max-tokens, about {cost(fraction)}, but files are fetched whole"
     return whole + (". To take less, pass --max-tokens" if download >= 1e9 else "")
 
 

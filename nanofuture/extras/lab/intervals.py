@@ -52,7 +52,7 @@ def paired_difference(values: Sequence[float], baseline: Sequence[float]) -> Int
     return Interval(mean, mean - reach, mean + reach)
 
 
-def share(successes: int, n: int) -> Interval:
+def proportion(successes: int, n: int) -> Interval:
     """Wilson's interval, which is still of use when all seeds succeed or none does."""
     z = statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
     centre = (successes + z**2 / 2) / (n + z**2)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nanofuture.base.arguments import as_words
 from nanofuture.extras.lab.experiment import Claim, Experiment
-from nanofuture.extras.lab.intervals import Interval, paired_difference, share, verdict
+from nanofuture.extras.lab.intervals import Interval, paired_difference, proportion, verdict
 from nanofuture.extras.lab.report import Row, table
 
 SOLVED = 0.95  # the accuracy from which a seed has solved its task
@@ -74,7 +74,7 @@ def summary(values: list[float], form: str) -> str:
 
 
 def solved(accuracies: Sequence[float]) -> Interval:
-    return share(sum(accuracy >= SOLVED for accuracy in accuracies), len(accuracies))
+    return proportion(sum(accuracy >= SOLVED for accuracy in accuracies), len(accuracies))
 
 
 def against_baseline(result: Row, results: list[Row], column: str | None) -> Row:

@@ -263,8 +263,8 @@ class Schedule:
         split = f"{len(tuning)} to tune, and {len(runs) - len(tuning)} on fresh seeds" if tuning else "none is tuned"
         notice(f"{len(runs)} runs ({split}); {len(runs) - len(left)} are finished and will be reused")
         if left:
-            tokens = sum(self.tokens(trial.cfg) * share for _, trial, share in left)
-            flops = sum(self.flops(row, trial) * share for row, trial, share in left)
+            tokens = sum(self.tokens(trial.cfg) * rest for _, trial, rest in left)
+            flops = sum(self.flops(row, trial) * rest for row, trial, rest in left)
             cost = f"the other {len(left)} cost {tokens:.3g} tokens and {flops:.3g} FLOPs, {self.jobs} at a time"
             if left[0][1].cfg.device == "cpu" and left[0][1].cfg.size not in GPU_SIZES:
                 seconds = flops / self._speed(*left[0][:2]) + 8 * len(left)  # each also starts, and validates
