@@ -22,6 +22,7 @@ from nanofuture.flags import UserError
 
 MAX_TEXT = 2**29  # bytes of text that --data reads whole
 MAX_RECORD = 2**27  # characters in what is read whole: a JSON line or array, or a cell of a table
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")  # of a chat's turns
 JSON = (".jsonl", ".ndjson", ".jl", ".json")
 TABLES = {".csv": ",;\t", ".tsv": "\t,;"}  # the delimiters that a spreadsheet may have used
 BOM = "\ufeff"
@@ -93,6 +94,8 @@ def read_chats(path: Path, encoding: str) -> Iterator[dict[str, Any]]:
         turns = record.get("messages") if isinstance(record, dict) else None
         if not (isinstance(turns, list) and all(map(_is_turn, turns))):
             raise UserError(f'{where} needs "messages": a list of turns, each with a "role" and text as "content"')
+        if unknown := [turn["role"] for turn in turns if turn["role"] not in ROLES]:  # such a reply would not train
+            raise UserError(f"{where} has the role {unknown[0]!r:.40}; use one of {', '.join(ROLES)}")
         yield record
 
 
