@@ -50,7 +50,7 @@ def test_what_the_machine_lacks(text, tmp_path, monkeypatch):
         assert "out of memory; lower --micro-batch" in refusal(NTP, *base)
     train(NTP, text, tmp_path / "done")
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
-    assert "'.[eval]'" in refusal(NTP, "export", tmp_path / "done", tmp_path / "hf")
+    assert "'.[pretrained]'" in refusal(NTP, "export", tmp_path / "done", tmp_path / "hf")
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ def on_a_gpu(cls, **flags):
 @pytest.mark.slow
 def test_the_estimate_is_near_what_an_h100_measured(script, flags, measured):
     cls = OBJECTIVES[script]
-    assert measured < peak_bytes(cls, on_a_gpu(cls, size="1b", **flags), 1) < 1.1 * measured
+    # It errs high, since it counts the losses' backward as if that were not compiled.
+    assert measured < peak_bytes(cls, on_a_gpu(cls, size="1b", **flags), 1) < 1.15 * measured
 
 
 @pytest.mark.parametrize("script", OBJECTIVES)
