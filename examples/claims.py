@@ -278,17 +278,17 @@ EXPERIMENTS = {
     ),
     "a5": Experiment(
         "NextLat's dynamics model tracks a state for longer than the transformer that taught it",
-        "25 min",
-        rows={"NextLat": "nextlat"},
+        "60 min",
+        rows={"NextLat": "nextlat", "NextLat, slow embeddings": "nextlat --embed-lr-scale 1"},
         settings={"A5": "--data a5-4"},
         columns=TRACKING,
         plot=BY_POSITION,
-        seeds=range(110, 120),  # 100 to 109 took part in choosing the settings
+        seeds=range(300, 320),  # 100 to 119 took part in choosing the settings
         claims=CLAIMS["a5"],
     ),
     "a5-hilp": Experiment(
         "HiLP's dynamics track it further than NextLat's do, given the same network for them",
-        "35 min after a5",
+        "40 min",
         rows={"NextLat": "nextlat", "NextLat, concat": "nextlat --combine concat", "HiLP": "hilp"},
         settings={"A5": "--data a5-4"},
         columns=TRACKING,
@@ -406,6 +406,7 @@ EXPERIMENTS = {
         grid=["lr=6e-3,1.3e-2,2.5e-2"],
         # Every setting ends at the same loss, so choosing by that would be choosing at random.
         tuned_by=lambda run: -about_topic(run, "probe"),
+        seeds=range(100, 105),  # that rule was chosen on others
         claims=CLAIMS["topics"],
     ),
     "combine": Experiment(
