@@ -283,7 +283,7 @@ EXPERIMENTS = {
         settings={"A5": "--data a5-4"},
         columns=TRACKING,
         plot=BY_POSITION,
-        seeds=range(300, 320),  # 100 to 119 took part in choosing the settings
+        seeds=range(300, 320),  # 100 to 109 took part in choosing the settings
         claims=CLAIMS["a5"],
     ),
     "a5-hilp": Experiment(
