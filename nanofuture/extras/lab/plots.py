@@ -32,7 +32,7 @@ def draw(experiment: Experiment, results: list[Row], path: Path, order: Sequence
 
 def _draw_by_method(plot: Curves, results: list[Row], styles: Styles, path: Path) -> None:
     rows, several = math.ceil(len(results) / 4), len({result["setting"] for result in results}) > 1
-    with figure(path, len(results), 0.7 + 1.9 * rows, sharey=True, rows=rows) as axes:
+    with figure(path, len(results), 0.7 + 1.9 * rows, legend=len(plot.lines) > 1, sharey=True, rows=rows) as axes:
         for ax, result in zip(axes, results):
             for name, curves in result["curves"].items():
                 colour = styles[result["row"]]["color"] if name == [*plot.lines][-1] else OTHER_LINES
@@ -40,8 +40,6 @@ def _draw_by_method(plot: Curves, results: list[Row], styles: Styles, path: Path
                     ax.plot(*zip(*curve), color=colour, linewidth=1.2, alpha=0.8, label=None if seed else name)
             if chance := result.get("chance"):
                 ax.axhline(chance, color="black", linewidth=0.7, linestyle=":", zorder=0)
-            if len(plot.lines) > 1 and ax is axes[-1]:
-                ax.legend(frameon=False, fontsize=9, loc="best")
             ax.set_title(result["row"] + (f", {result['setting']}" if several else ""), fontsize=11)
             ax.figure.supxlabel(plot.x, fontsize=11)
             ax.figure.supylabel(plot.y, fontsize=11)
