@@ -23,16 +23,16 @@ In a plot of dots, each is a seed, and the bar is their mean."""
 HEADLINES = [
     ("star", "NextLat beats", "NextLat solves {} of the puzzles, and NTP {}."),
     ("star", "FSP-BoW beats", "FSP solves {}, and NTP {}."),
-    ("star-heads", "One extra", "It solves {} of paths with six nodes, and {} with four."),
+    ("star-heads", "MTP with one", "It solves {} of paths with six nodes, and {} with four."),
     ("a5", "NextLat's dynamics", "They get {} of the sequences right, against a bar of {}."),
     ("countdown", "NextLat beats", "NextLat solves {}, and NTP {}."),
     ("siblings", "FSP-RevLM finds siblings sooner than NTP, with 8", "FSP takes {} steps, and NTP {}."),
-    ("text", "NextLat costs less", "NextLat ends at {} bits per byte, and MTP at {}."),
+    ("text", "NextLat has a lower", "NextLat ends at {} bits per byte, and MTP at {}."),
     ("rollout", "NextLat has more", "NextLat's acceptance length is {}, and MTP's {}."),
     ("rollout", "HiLP has more tokens accepted than NextLat", "HiLP's is {}, and NextLat's {}."),
     ("rollout", "HiLP's long rollouts", "After 8 steps HiLP's loss is {} nats, and NextLat's {}."),
     ("text", "NCP has", "NCP ends at {} bits per byte, and NTP at {}."),
-    ("concepts", "NCP reaches", "NCP is then at {} bits per byte, and NTP ends at {}."),
+    ("concepts", "NCP reaches", "In a narrower model, NCP is then at {} bits per byte, and NTP ends at {}."),
 ]
 
 

@@ -6,12 +6,15 @@ import runpy
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import torch
 
 import nanofuture as nf
 from nanofuture.extras.lab.experiment import Claim, Column, Curves, Experiment
 from nanofuture.extras.lab.trial import Trial
 from nanofuture.training.scripts import objective_in
+from nanofuture.training.settings import corpus_of
 
 SIX = {"NTP": "ntp", "MTP": "mtp", "NextLat": "nextlat", "HiLP": "hilp", "FSP-BoW": "fsp", "NCP": "ncp"}
 ON_STAR = {"NTP": "ntp", "MTP": "mtp", "MTP, linear": "mtp --variant linear --head-lr 3e-3"} | SIX
@@ -22,6 +25,7 @@ RATES = ["lr=1.3e-2,2.5e-2,5e-2"]  # every row on text is tuned over these
 STAR_PAPERS = "--layers 12 --width 384 --ffn 1024 --heads 6 --kv-heads 6 --batch-size 512 --steps 20000"
 TOPICS = runpy.run_path(str(Path(__file__).parent / "topics.py"))
 ONE_AT_A_TIME = threading.Lock()  # runs are scored as they finish, each in its own thread
+Measure = Callable[[Any], dict[str, float]]  # metrics, from a trained model
 
 
 def score(key: str, form: str, data: str | None = None) -> Column:
@@ -33,17 +37,42 @@ def probed(k: int) -> Column:
 
 
 @functools.cache
-def measured(script: Path, folder: Path) -> dict[str, float]:
+def _measured(measure: Measure, script: Path, folder: Path) -> dict[str, float]:
     with ONE_AT_A_TIME:
-        return TOPICS["measure"](nf.load(objective_in(script), folder))
+        return measure(nf.load(objective_in(script), folder))
 
 
-def about_topic(run: Trial, key: str) -> float:
-    return math.nan if run.diverged() else measured(run.script, run.run.folder).get(key, math.nan)
+def measured(measure: Measure, run: Trial, key: str) -> float:
+    return math.nan if run.diverged() else _measured(measure, run.script, run.run.folder).get(key, math.nan)
 
 
 def on_topics(key: str, form: str) -> Column:
-    return form, lambda run, _: about_topic(run, key)
+    return form, lambda run, _: measured(TOPICS["measure"], run, key)
+
+
+@torch.no_grad()
+def path_probes(model: Any) -> dict[str, float]:
+    """How often a linear probe reads a node of path-star's answer from h, or HiLP's u, at the end of the prompt."""
+    cfg, corpus = model.cfg, corpus_of(model.cfg)
+    batches = [corpus.batch(cfg, cfg.steps + i) for i in range(128)]  # from beyond the end of training
+    tokens = torch.cat([batch.tokens for batch in batches])  # (B, T + 1)
+    path = tokens[:, batches[0].scored[0]][:, :-1]  # from the centre to the goal, without end-of-text
+    end = int(batches[0].scored[0].long().argmax()) - 1
+
+    latents = {"h": model.lm.states(tokens[:, : end + 1])["h"]}  # (B, end + 1, D)
+    if hasattr(model, "swa"):
+        latents["u"] = model.swa(latents["h"])
+    found = {}
+    for name, latent in latents.items():
+        x, test_x = latent[:, end].chunk(2)
+        for node, labels in {"arm": path[:, 1], "goal's neighbour": path[:, -2]}.items():
+            y, test_y = labels.chunk(2)
+            found[f"{node} from {name}"] = nf.linear_probe(x, y, test_x, test_y, cfg.vocab_size)[0]
+    return found
+
+
+def on_path(key: str) -> Column:
+    return ".0%", lambda run, _: measured(path_probes, run, key)
 
 
 def excess(run: Trial) -> list[tuple[int, float]]:
@@ -139,8 +168,17 @@ CLAIMS = {
         Claim("NTP does not solve G(2,6), with a token for each edge", OURS, "accuracy", "NTP", "<", 0.95),
         Claim("NextLat beats NTP there", OURS, "accuracy", "NextLat", ">", "NTP"),
     ],
+    "star-depth": [
+        Claim("HiLP's upper level looks far ahead without a long rollout", "its motive; not tested on path-star",
+              "accuracy", "HiLP, depth 1", ">", "NextLat, depth 1"),
+        Claim("It helps at depth 2", OURS, "accuracy", "HiLP, depth 2", ">", "NextLat, depth 2"),
+        Claim("It helps at depth 3", OURS, "accuracy", "HiLP, depth 3", ">", "NextLat, depth 3"),
+        Claim("A deeper rollout helps NextLat", OURS, "accuracy", "NextLat, depth 4", ">", "NextLat, depth 1"),
+        Claim("It needs its KL for that", OURS, "accuracy", "NextLat, depth 4", ">", "NextLat, depth 4, no KL"),
+        Claim("It needs its SmoothL1", OURS, "accuracy", "NextLat, depth 4", ">", "NextLat, depth 4, no SmoothL1"),
+    ],
     "star-heads": [
-        Claim("One extra MTP head fades as the path grows", "it degrades",
+        Claim("MTP with one extra head does worse on a longer path", "it degrades",
               "accuracy", ("G(2,6)", "MTP-2"), "<", ("G(2,4)", "MTP-2")),
         Claim("FSP's bag beats it on the longer path", "100% on G(2,6) and G(2,8)",
               "accuracy", ("G(2,6)", "FSP-BoW"), ">", ("G(2,6)", "MTP-2")),
@@ -165,7 +203,7 @@ CLAIMS = {
     ],
     "text": [
         *on_both("NCP has a lower loss than NTP", "0.091 nats lower", BPB, "NCP", "<", "NTP"),
-        *on_both("NextLat costs less loss than one MTP head", "perplexity 10.83 vs. 10.90",
+        *on_both("NextLat has a lower loss than MTP with one extra head", "perplexity 10.83 vs. 10.90",
                  BPB, "NextLat", "<", "MTP-2"),
     ],
     "little-text": [
@@ -264,6 +302,20 @@ EXPERIMENTS = {
         plot=ACCURACY,
         seeds=range(100, 110),
         claims=CLAIMS["star-edges"],
+    ),
+    "star-depth": Experiment(
+        "With HiLP's upper level, a shorter rollout solves G(2,6)",
+        "100 min",
+        rows={f"{name}, depth {d}": f"{SIX[name]} --horizon {d}" for d in (1, 2, 3, 4) for name in ("NextLat", "HiLP")}
+        | {
+            "NextLat, depth 4, no KL": "nextlat --horizon 4 --kl-weight 0",
+            "NextLat, depth 4, no SmoothL1": "nextlat --horizon 4 --latent-weight 0",
+        },
+        settings={"G(2,6)": "--data star-2-6-edges"},
+        columns=SOLVED | {key: on_path(key) for key in ("arm from h", "arm from u", "goal's neighbour from u")},
+        plot=["accuracy"],
+        seeds=range(200, 208),
+        claims=CLAIMS["star-depth"],
     ),
     "star-heads": Experiment(
         "FSP's bag keeps working on a longer path, where one extra MTP head fades",
@@ -405,7 +457,7 @@ EXPERIMENTS = {
         flags="--layers 2 --width 64 --ffn 192 --seq-len 64 --batch-size 16 --steps 300 --eval-every 0",
         grid=["lr=6e-3,1.3e-2,2.5e-2"],
         # Every setting ends at the same loss, so choosing by that would be choosing at random.
-        tuned_by=lambda run: -about_topic(run, "probe"),
+        tuned_by=lambda run: -measured(TOPICS["measure"], run, "probe"),
         seeds=range(100, 105),  # that rule was chosen on others
         claims=CLAIMS["topics"],
     ),
