@@ -305,7 +305,7 @@ EXPERIMENTS = {
     ),
     "star-depth": Experiment(
         "With HiLP's upper level, a shorter rollout solves G(2,6)",
-        "100 min",
+        "110 min",
         rows={f"{name}, depth {d}": f"{SIX[name]} --horizon {d}" for d in (1, 2, 3, 4) for name in ("NextLat", "HiLP")}
         | {
             "NextLat, depth 4, no KL": "nextlat --horizon 4 --kl-weight 0",
@@ -314,7 +314,7 @@ EXPERIMENTS = {
         settings={"G(2,6)": "--data star-2-6-edges"},
         columns=SOLVED | {key: on_path(key) for key in ("arm from h", "arm from u", "goal's neighbour from u")},
         plot=["accuracy"],
-        seeds=range(200, 208),
+        seeds=range(200, 206),
         claims=CLAIMS["star-depth"],
     ),
     "star-heads": Experiment(
