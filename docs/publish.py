@@ -24,6 +24,7 @@ HEADLINES = [
     ("star", "NextLat beats", "NextLat solves {} of the puzzles, and NTP {}."),
     ("star", "FSP-BoW beats", "FSP solves {}, and NTP {}."),
     ("star-heads", "MTP with one", "It solves {} of paths with six nodes, and {} with four."),
+    ("star-depth", "HiLP's upper level", "At depth 1, HiLP solves {} and NextLat {}, which is chance."),
     ("a5", "NextLat's dynamics", "They get {} of the sequences right, against a bar of {}."),
     ("countdown", "NextLat beats", "NextLat solves {}, and NTP {}."),
     ("siblings", "FSP-RevLM finds siblings sooner than NTP, with 8", "FSP takes {} steps, and NTP {}."),

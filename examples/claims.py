@@ -305,7 +305,7 @@ EXPERIMENTS = {
     ),
     "star-depth": Experiment(
         "With HiLP's upper level, a shorter rollout solves G(2,6)",
-        "110 min",
+        "120 min",
         rows={f"{name}, depth {d}": f"{SIX[name]} --horizon {d}" for d in (1, 2, 3, 4) for name in ("NextLat", "HiLP")}
         | {
             "NextLat, depth 4, no KL": "nextlat --horizon 4 --kl-weight 0",
