@@ -65,7 +65,7 @@ class Config:
     prompt_field: str | list[str] | None = flag(None, "with --answer-field: --data holds pairs; repeat to join fields")
     answer_field: str | list[str] | None = flag(None, "only this field is scored, and must be matched exactly")
     data_kind: Literal["text", "pairs", "chats", "task", "unconfirmed task"] | None = flag(None, hidden=True)
-    data_rules: Literal[1, 2, 3, 4] = flag(4, hidden=True)  # the version of the rules that read and split a run's text
+    data_rules: Literal[1, 2, 3, 4, 5] = flag(5, hidden=True)  # the version of the rules that read and split its data
     first_batch: int = flag(0, hidden=True)  # --init-from skips the batches that its run has seen
 
     # The model.

@@ -72,6 +72,37 @@ def test_numbers_and_booleans_are_answers(name, value, text, tmp_path):
     assert {answer for _, answer in everything(corpus_of(nf.Config(data=path, **FIELDS)))} == {text}
 
 
+@needs_packages("pyarrow")
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_list_is_its_items_and_a_null_part_is_empty(name, tmp_path):
+    records = [{"q": f"q{i}", "more": "x" if i % 2 else None, "a": ["so", f"{i}"][: i % 3]} for i in range(40)]
+    cfg = nf.Config(data=written(tmp_path / name, records), prompt_field=["q", "more"], answer_field="a")
+    expected = [(f"q{i}" + "\nx" * (i % 2), ["", "so", f"so\n{i}"][i % 3]) for i in range(40)]
+    assert everything(corpus_of(cfg)) == sorted(expected)
+    for flags in (dict(prompt_field="more"), dict(prompt_field="q", answer_field="more")):
+        with pytest.raises(nf.UserError, match="1 has None in 'more', not text"):
+            corpus_of(replace(cfg, **flags))
+
+
+def test_a_stored_run_reads_no_more_of_a_test_file_than_it_did(tmp_path):
+    written(tmp_path / "d/train.jsonl", [pair | {"more": ""} for pair in SUMS])
+    written(tmp_path / "d/test.jsonl", [pair | {"more": None} for pair in SUMS[:50]])
+    cfg = nf.Config(data=str(tmp_path / "d"), prompt_field=["q", "more"], answer_field="a")
+    assert [len(everything(corpus_of(replace(cfg, data_rules=rules)))) for rules in (4, 5)] == [200, 150]
+
+
+@pytest.mark.parametrize("script", ["ncp", "ncp_ablations"])
+@pytest.mark.parametrize("k", [12, 20])  # a batch of 16 positions has one chunk, or none
+def test_ncp_takes_pairs_that_are_shorter_than_two_chunks(script, k, tmp_path):
+    """The reference is the same pairs, padded to the whole context. Only vq and revive read the padding."""
+    flags = dict(data=written(tmp_path / "a.jsonl", SUMS), concept_size=k, seq_len=48, batch_size=4)
+    model = nf.train(OBJECTIVES[script], out=tmp_path / "run", **flags, **FIELDS, **SMALL)
+    corpus = corpus_of(model.cfg)
+    short, whole = model(corpus.batch(model.cfg, 0))[1], model(corpus.padded(corpus.training(model.cfg, 0), 48))[1]
+    assert short["ntp"].item() == pytest.approx(whole["ntp"].item()) and short["ncp"] == whole["ncp"] == 0
+    assert 0 < RunFolder(tmp_path / "run").lines()[-1]["codebook_used"] <= 1
+
+
 def test_a_long_pair_pads_only_its_own_batch_or_is_left_out_by_name(tmp_path, capsys):
     path = written(tmp_path / "a.jsonl", [*SUMS, {"q": "long=", "a": "x" * 1000}])
     cfg, corpus = plan(NTP, dict(data=path, batch_size=8, **FIELDS))

@@ -61,6 +61,13 @@ def test_a_stored_run_opens_and_resumes_to_the_same_losses(release, run, copy):
     check_log(run, expected)
 
 
+@pytest.mark.parametrize("run", ["chat", "frozen-chat", "titled-chat", "rules-3", "rules-4"])
+@pytest.mark.parametrize("release", [LATEST])
+def test_naming_its_data_again_reads_it_as_the_run_did(release, run, copy):
+    nf.train(objective(release, run), resume=True, out=run, data=RunFolder(run).describe()["flags"]["data"])
+    check_log(run, EXPECTED[release, run])
+
+
 @pytest.mark.parametrize(("release", "run"), [("0646ccd", run) for run in ("ncp", "attnres", "lora")])
 def test_ncp_py_says_which_file_opens_a_side_experiment(release, run, copy):
     assert "examples/ncp_ablations.py" in refusal(OBJECTIVES["ncp"], "sample", run)
@@ -144,4 +151,4 @@ def test_every_flag_is_still_there(command, capsys):
 def test_a_task_brings_the_same_defaults(case):
     script, task, size = case.split()
     cfg = plan(OBJECTIVES[script], dict(data=task, size=size, device="cpu"))[0]
-    assert ON_TASKS[case].items() <= (asdict(cfg) | {"chats": False}).items()
+    assert ON_TASKS[case].items() <= (asdict(cfg) | {"chats": False, "data_rules": 4}).items()

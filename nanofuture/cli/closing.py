@@ -9,8 +9,8 @@ from nanofuture import Objective
 from nanofuture.base.console import in_notebook, notice
 from nanofuture.cli.sample import print_answers, print_sample
 from nanofuture.data.corpus import Corpus
-from nanofuture.infer.decode import can_draft
-from nanofuture.infer.validation import evaluating
+from nanofuture.data.examples import TaskCorpus
+from nanofuture.infer.validation import accepted_per_step, has_acceptance_length
 from nanofuture.training.building import is_frozen
 from nanofuture.training.folder import RunFolder
 from nanofuture.training.reporting import in_words
@@ -25,23 +25,26 @@ def close(model: Objective, corpus: Corpus, step: int) -> None:
         return
     if is_frozen(model):
         own = {name: x for name, x in line.items() if name[:4] == "val_" and name not in ("val_loss", "val_bpb")}
-        print(f"{in_words(own)}; the language model was frozen, so what follows is as it was before this run")
-    if "accuracy" in line:
+        print(f"{in_words(own)}; the language model was frozen, so what it writes is as it was before this run")
+    draft = ["--draft", "auto", "--colour"] if has_acceptance_length(model, corpus) else []
+    if is_frozen(model) and draft:
+        print(f"acceptance length: {accepted_per_step(model, corpus, temperature=1):.2f} at temperature 1\n")
+    elif "accuracy" in line and cfg.data_kind != "chats":
         print("".join(f"{name}: {value:.1%}\n" for name, value in line.items() if "accuracy" in name))
-        print_answers(model, corpus)
-        notice("\nNext: " + _command(model, "inspect", cfg.out))
-        return
-    print(f"validation: {line['val_bpb']:.4f} bits per byte, {line['val_loss']:.4f} nats/token\n")
+    else:
+        print(f"validation: {line['val_bpb']:.4f} bits per byte, {line['val_loss']:.4f} nats/token\n")
     if is_smoke_test(cfg.size, cfg.data):
         notice("This was a smoke test on the built-in corpus. For a real run, add --data; see docs/hilp-1b.md.")
         return
-    # An empty prompt starts a document, but a single long text has no such start.
-    prompt = "def " if cfg.data == "stdlib" else "" if corpus.tokenizer.eot in corpus.train.read(0, 2**20) else "\n"
-    print_sample(model, prompt, 300 if cfg.tokenizer == "bytes" else 80, {"temperature": 0.7, "top_p": 0.95})
-    with evaluating(model):
-        draft = ["--draft", "auto", "--colour"] if can_draft(model) else []
-    notice("\nNext: " + _command(model, "sample", cfg.out, "--prompt", "class ", *draft))
-    notice("  or: " + _command(model, "inspect", cfg.out))
+    steps = [_command(model, "inspect", cfg.out)]
+    if isinstance(corpus, TaskCorpus):
+        print_answers(model, corpus)
+    else:
+        # An empty prompt starts a document, but a single long text has no such start.
+        prompt = "def " if cfg.data == "stdlib" else "" if corpus.tokenizer.eot in corpus.train.read(0, 2**20) else "\n"
+        print_sample(model, prompt, 300 if cfg.tokenizer == "bytes" else 80, {"temperature": 0.7, "top_p": 0.95})
+        steps.insert(0, _command(model, "sample", cfg.out, "--prompt", "class ", *draft))
+    notice("\nNext: " + "\n  or: ".join(steps))
 
 
 def _command(model: Objective, *words: object) -> str:

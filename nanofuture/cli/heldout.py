@@ -64,9 +64,9 @@ def _pairs_to_score(
             if not isinstance(theirs, PairCorpus) or theirs.fingerprint != info["data"]:
                 notice(f"{flags['data']} has gone or changed, so which of these {corpus.noun} trained is unknown")
                 return corpus
-            trained |= {corpus.key(prompt) for prompt, _ in theirs.within(flags["seq_len"])[0]}
+            trained |= {key for pair in theirs.within(flags["seq_len"])[0] for key in corpus.keys(pair)}
     if trained:
-        seen = sum(corpus.key(prompt) in trained for prompt, _ in corpus.tests["test"])
+        seen = sum(not trained.isdisjoint(corpus.keys(pair)) for pair in corpus.tests["test"])
         caveat = ", so the score is not held out" if seen else ""
         notice(f"{seen:,} of these {len(corpus.tests['test']):,} {corpus.noun} have a prompt that trained{caveat}")
     return corpus

@@ -36,6 +36,8 @@ def is_for_testing(prompt: str) -> bool:
 class TaskCorpus(Corpus):
     """Training draws new examples at every step. The test splits are drawn once."""
 
+    has_accuracy = True
+
     def __init__(self, task: Task, tokenizer: Tokenizer) -> None:
         self.task, self.tokenizer, self.name = task, tokenizer, type(task).__name__
         named = not isinstance(task.splits, str) and not {"train", "test"} & set(task.splits)

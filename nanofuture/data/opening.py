@@ -11,13 +11,13 @@ import numpy as np
 
 from nanofuture import Config, UserError
 from nanofuture.data import stdlib
-from nanofuture.data.chats import ChatCorpus
+from nanofuture.data.chats import ChatCorpus, is_chat
 from nanofuture.data.corpus import Corpus, Stream
 from nanofuture.data.examples import TaskCorpus
 from nanofuture.data.files import Roles, assign, find_files, report
 from nanofuture.data.pairs import Fields, PairCorpus
 from nanofuture.data.shards import open_shards
-from nanofuture.data.sources import MAX_TEXT, Document, begins_with_a_chat, check_encoding, check_fields, read_documents
+from nanofuture.data.sources import MAX_TEXT, Document, check_encoding, check_fields, first_record, read_documents
 from nanofuture.data.splits import MAX_VAL, HeldOut, Piece, as_given, split_documents, whole, with_openings
 from nanofuture.data.task import Task
 from nanofuture.data.task_files import find_task, names_a_task
@@ -36,19 +36,21 @@ class Rules(NamedTuple):
     stdlib_val: Callable[[list[str]], Iterable[int]] = stdlib.held_out
     tokenizer: type[Tokenizer] = Tokenizer
     pairs: type[PairCorpus] = PairCorpus
+    chats: type[ChatCorpus] = ChatCorpus
+    is_chat: Callable[[dict[str, Any]], bool] = is_chat
 
 
 RULES = Rules()
 
 
-def kind_of(data: str, fields: Fields | None, encoding: str) -> Any:
+def kind_of(data: str, fields: Fields | None, encoding: str, rules: Rules = RULES) -> Any:
     """What --data is: a "task", "pairs", "chats", or "text", which may be in shards. A run stores it as `data_kind`."""
     if names_a_task(data):
         return "task"
     if fields:
         return "pairs"
-    with suppress(UserError):  # opening the data will name its fault
-        if data != "stdlib" and begins_with_a_chat(assign([Path(data)]).train, encoding):
+    with suppress(UserError, LookupError):  # opening the data will name its fault
+        if data != "stdlib" and rules.is_chat(first_record(assign([Path(data)]).train, encoding)):
             return "chats"
     return "text"
 
@@ -64,7 +66,7 @@ def open_corpus(
 ) -> Corpus:
     """`fields` name the prompt and the answer, if the files hold pairs. `kind` is what `kind_of` has found."""
     data, val_data = str(data), str(val_data or "")
-    kind = kind or kind_of(data, fields, encoding)
+    kind = kind or kind_of(data, fields, encoding, rules)
     if kind == "unconfirmed task":
         raise UserError(
             f"this run's task is the code in {data}, which has been edited, moved or copied since; "
@@ -108,7 +110,7 @@ def open_records(roles: Roles, fields: Fields | None, encoding: str, tokenizer_n
     """Pairs or, with no `fields`, chats."""
     check_encoding(encoding)
     tokenizer = rules.tokenizer(tokenizer_name)
-    return rules.pairs(roles, fields, encoding, tokenizer) if fields else ChatCorpus(roles, encoding, tokenizer)
+    return rules.pairs(roles, fields, encoding, tokenizer) if fields else rules.chats(roles, encoding, tokenizer)
 
 
 def open_whole(data: str, tokenizer_name: Name, encoding: str, rules: Rules, kind: str | None) -> Corpus:

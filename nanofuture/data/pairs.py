@@ -6,13 +6,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from nanofuture import Batch, Config, UserError
 from nanofuture.base.console import listed, notice
 from nanofuture.data.corpus import hashed, shuffled
 from nanofuture.data.examples import TaskCorpus, is_for_testing
 from nanofuture.data.files import Roles, each_of
-from nanofuture.data.sources import MAX_TEXT, read_records
+from nanofuture.data.sources import MAX_TEXT, as_text, read_records
 from nanofuture.data.task import Example, Task
 from nanofuture.data.tokenizer import Tokenizer
 
@@ -29,6 +30,7 @@ class PairCorpus(TaskCorpus):
     """Each epoch visits every training pair once, in a new order. A prompt that is held out never trains."""
 
     noun = "pairs"
+    most: float = 2**22  # characters in one; a model's tokenizer needs over 100 bytes for each
 
     def __init__(self, roles: Roles, fields: Fields, encoding: str, tokenizer: Tokenizer) -> None:
         self.task, self.tokenizer, self.fields, self.encoding = Task(), tokenizer, fields, encoding
@@ -37,13 +39,10 @@ class PairCorpus(TaskCorpus):
         pairs, test = self._read(roles.train), self._read(roles.val)
         if empty := sum(not answer.strip() for _, answer in pairs + test):
             notice(f"{empty:,} of the {len(pairs + test):,} {self.noun} have an empty answer, and are used as they are")
-        held = {*map(self.key, each_of(roles.test, self._prompts_in)), *(self.key(prompt) for prompt, _ in test)}
-        train = [pair for pair in pairs if self.key(pair[0]) not in held]
-        if len(train) < len(pairs):
-            notice(f"{len(pairs) - len(train):,} training {self.noun} have a prompt that is tested, and are left out")
+        train = self.without(pairs, [*test, *each_of(roles.test, self._unanswered_in)])
         if not roles.val:
             test = [pair for pair in train if is_for_testing(self.key(pair[0]))]
-            train = [pair for pair in train if not is_for_testing(self.key(pair[0]))]
+            train = self.without([pair for pair in train if not is_for_testing(self.key(pair[0]))], test)
         if not test or (roles.train and not train):  # `eval` may give test pairs alone
             raise UserError(
                 f"there are too few distinct prompts: {len(train)} {self.noun} would train and {len(test)} test; "
@@ -60,26 +59,53 @@ class PairCorpus(TaskCorpus):
         """Equal for prompts that ask the same."""
         return prompt.strip()
 
+    def keys(self, example: Example) -> list[str]:
+        """One for the prompt of each scored answer, of which a chat may have several."""
+        return [self.key(example[0])]
+
+    def without(self, pairs: list[Example], tested: list[Example]) -> list[Example]:
+        """Those that neither lie within a tested one, nor hold the whole of one."""
+        theirs = [*map(self.keys, tested)]
+        held, last = {key for keys in theirs for key in keys}, {keys[-1] for keys in theirs}
+        kept = [x for x, keys in zip(pairs, map(self.keys, pairs)) if keys[-1] not in held and last.isdisjoint(keys)]
+        if len(kept) < len(pairs):
+            notice(f"{len(pairs) - len(kept):,} training {self.noun} have a prompt that is tested, and are left out")
+        return kept
+
+    def _check_total(self, size: int, files: list[Path]) -> None:
+        if size > MAX_TEXT:
+            raise UserError(f"the {self.noun} in {listed(files)} are over {MAX_TEXT >> 20} MiB, the limit; use fewer")
+
     def _read(self, files: list[Path]) -> list[Example]:
-        pairs, size = [], 0
+        pairs, total = [], 0
         for path in files:
             for number, pair in enumerate(self._pairs_in(path), 1):
-                if (size := size + sum(map(len, pair))) > MAX_TEXT:
-                    raise UserError(f"{path} takes the {self.noun} past {MAX_TEXT >> 20} MiB, the limit; use fewer")
+                if (size := sum(map(len, pair))) > self.most:
+                    raise UserError(f"{path}, record {number} is over {self.most:,} characters, the limit; drop it")
+                self._check_total(total := total + size, files)
                 pairs.append(pair)
                 self.places.setdefault(pair, (path, number))
         return pairs
 
+    def as_text(self, field: str, value: Any) -> Any:
+        """A list is its items, one to a line. A null is empty if it is only a part of a prompt or an answer."""
+        if value is None and any(field in names and len(names) > 1 for names in self.fields):
+            return ""
+        items = [as_text(field, item) for item in (value if isinstance(value, list) else [value])]
+        return "\n".join(items) if all(isinstance(item, str) for item in items) else value
+
     def _pairs_in(self, path: Path) -> Iterator[Example]:
         names, n = self.fields[0] + self.fields[1], len(self.fields[0])
-        for number, texts in enumerate(read_records(path, names, self.encoding, ADVICE), 1):
+        for number, texts in enumerate(read_records(path, names, self.encoding, ADVICE, self.as_text), 1):
             if len(texts) != len(names) or not any(texts[:n]):
-                raise UserError(f"{path}, record {number} has no {' and '.join(map(repr, names))}; mend or drop it")
+                lacking = " and ".join(map(repr, names[len(texts) :] or names[:n]))
+                raise UserError(f"{path}, record {number} has no {lacking}; mend or drop it")
             yield _joined(texts[:n]), _joined(texts[n:])
 
-    def _prompts_in(self, path: Path) -> Iterator[str]:
+    def _unanswered_in(self, path: Path) -> Iterator[Example]:
         """A test file may withhold its answers."""
-        return map(_joined, read_records(path, self.fields[0], self.encoding, ADVICE))
+        for texts in read_records(path, self.fields[0], self.encoding, ADVICE, self.as_text):
+            yield _joined(texts), ""
 
     def context_within(self, limit: float) -> int:
         return max((length for length in self.lengths.values() if length <= limit), default=0)

@@ -10,7 +10,6 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any
@@ -22,8 +21,8 @@ from nanofuture.data.tokenizer import END_OF_TEXT, PIECE, pieces
 
 MAX_TEXT = 2**29  # bytes of text that --data reads whole
 MAX_RECORD = 2**27  # characters in what is read whole: a JSON line or array, or a cell of a table
-ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")  # of a chat's turns
 JSON = (".jsonl", ".ndjson", ".jl", ".json")
+RECORDS = (*JSON, ".parquet")
 TABLES = {".csv": ",;\t", ".tsv": "\t,;"}  # the delimiters that a spreadsheet may have used
 BOM = "\ufeff"
 MARKER_LINE = re.compile(rf"(?<=\n)[ \t]*{re.escape(END_OF_TEXT)}[ \t]*(?:\n|\Z)")
@@ -56,19 +55,28 @@ def read_documents(
 ) -> Iterator[Document]:
     """A text file is one document, unless marker lines divide it. The other kinds hold one in each record."""
     for path in files:
-        if kind(path) in (*JSON, ".parquet"):
-            yield from (_joined(_texts(*found, fields, FOR_TEXT)) for found in _records(path, fields, encoding))
+        if kind(path) in RECORDS:
+            yield from (_joined(_texts(*found, fields, FOR_TEXT)) for found in records(path, fields, encoding))
         elif kind(path) in TABLES and (header := _header(path, fields, encoding)):
             yield from map(_joined, read_table(path, _lines(path, encoding), header, MAX_RECORD, check_row))
         else:
             yield from _between_markers(read_text(path, encoding))
 
 
-def read_records(path: Path, fields: Sequence[str], encoding: str, advice: str) -> Iterator[list[str]]:
-    """The text of each of `fields`, record by record. Numbers and booleans are text too. `advice` ends a refusal."""
-    if kind(path) in (*JSON, ".parquet"):
-        records = _records(path, fields, encoding, parse_int=str, parse_float=str)  # numbers as they are written
-        return (_texts(_spelled_out(record), where, fields, advice) for record, where in records)
+def as_text(field: str, value: Any) -> Any:
+    """Numbers and booleans are text too."""
+    if isinstance(value, int | float | Decimal) and math.isfinite(value):
+        return str(value).lower()  # true and false, as in JSON
+    return value
+
+
+def read_records(
+    path: Path, fields: Sequence[str], encoding: str, advice: str, as_text: Callable[[str, Any], Any] = as_text
+) -> Iterator[list[str]]:
+    """The text of each of `fields`, record by record. `advice` ends a refusal."""
+    if kind(path) in RECORDS:
+        found = records(path, fields, encoding, parse_int=str, parse_float=str)  # numbers as they are written
+        return (_texts(record, where, fields, advice, as_text) for record, where in found)
     if kind(path) not in TABLES:
         raise UserError(f"{path} has no fields; records are read from JSON Lines, CSV, TSV and Parquet")
     if not (header := _header(path, fields, encoding)):
@@ -77,48 +85,26 @@ def read_records(path: Path, fields: Sequence[str], encoding: str, advice: str) 
     return read_table(path, _lines(path, encoding), header, MAX_RECORD, check_row)
 
 
-def _spelled_out(record: Any) -> Any:
-    def spelled(value: Any) -> Any:
-        if isinstance(value, int | float | Decimal) and math.isfinite(value):
-            return str(value).lower()  # true and false, as in JSON
-        return value
-
-    return {field: spelled(value) for field, value in record.items()} if isinstance(record, dict) else record
-
-
-def read_chats(path: Path, encoding: str) -> Iterator[dict[str, Any]]:
-    """Records whose "messages" are turns, as OpenAI and transformers write them."""
-    if kind(path) not in (*JSON, ".parquet"):
+def records(path: Path, fields: Sequence[str] | None, encoding: str, **parsing: Any) -> Records:
+    if kind(path) not in RECORDS:
         raise UserError(f"{path} holds no chats; they are read from JSON Lines, JSON and Parquet")
-    for record, where in _records(path, None, encoding):
-        turns = record.get("messages") if isinstance(record, dict) else None
-        if not (isinstance(turns, list) and all(map(_is_turn, turns))):
-            raise UserError(f'{where} needs "messages": a list of turns, each with a "role" and text as "content"')
-        if unknown := [turn["role"] for turn in turns if turn["role"] not in ROLES]:  # such a reply would not train
-            raise UserError(f"{where} has the role {unknown[0]!r:.40}; use one of {', '.join(ROLES)}")
-        yield record
-
-
-def _is_turn(turn: Any) -> bool:
-    has_role = isinstance(turn, dict) and isinstance(turn.get("role"), str)
-    return has_role and (isinstance(turn.get("content"), str) or bool(turn.get("tool_calls")))
-
-
-def begins_with_a_chat(files: Iterable[Path], encoding: str) -> bool:
-    """By the first record. One that has a "text" too is text."""
-    with suppress(UserError, LookupError):  # reading the file in earnest will name its fault
-        for path in (path for path in files if kind(path) in (*JSON, ".parquet")):
-            for record, _ in _records(path, None, encoding):
-                return isinstance(record, dict) and "messages" in record and "text" not in record
-    return False
-
-
-def _records(path: Path, fields: Sequence[str] | None, encoding: str, **parsing: Any) -> Records:
     return _parquet(path, fields) if kind(path) == ".parquet" else _json(path, encoding, **parsing)
 
 
+def first_record(files: Iterable[Path], encoding: str) -> dict[str, Any]:
+    found = (record for path in files if kind(path) in RECORDS for record, _ in records(path, None, encoding))
+    return record if isinstance(record := next(found, None), dict) else {}
+
+
+def sizes(files: Iterable[Path], encoding: str) -> Iterator[int]:
+    """The characters in each line or row, after decompression."""
+    for path in files:
+        if kind(path) in RECORDS:
+            yield from map(len, _lines(path, encoding) if kind(path) in JSON else map(str, _parquet(path, None)))
+
+
 def has_records(path: Path, fields: Sequence[str], encoding: str) -> bool:
-    return kind(path) in (*JSON, ".parquet") or (kind(path) in TABLES and bool(_header(path, fields, encoding)))
+    return kind(path) in RECORDS or (kind(path) in TABLES and bool(_header(path, fields, encoding)))
 
 
 def check_fields(files: Iterable[Path], fields: Sequence[str], encoding: str) -> None:
@@ -241,7 +227,7 @@ def _json(path: Path, encoding: str, **parsing: Any) -> Records:
                 raise UserError(f"{where} is not JSON ({error}); put one object on each line") from error
             rest = itertools.chain(["\n" * (number - 1), line], lines)
             value = _whole_json(path, rest, f"{where} is not JSON", **parsing)
-        if first and isinstance(value, list) and not _is_chat(value):
+        if first and isinstance(value, list) and not looks_like_turns(value):
             for item, record in enumerate(value, 1):
                 yield record, f"{path}, item {item}"
         else:
@@ -290,8 +276,24 @@ def _parquet(path: Path, fields: Sequence[str] | None) -> Records:
         raise UserError(f"{path} cannot be read as Parquet ({error}); fetch it again") from error
 
 
-def _texts(record: Any, where: str, fields: Sequence[str], advice: str) -> list[str]:
-    return [_text(record, where, field, advice) for field in (fields if isinstance(record, dict) else fields[:1])]
+def _texts(
+    record: Any, where: str, fields: Sequence[str], advice: str, as_text: Callable = lambda _, value: value
+) -> list[str]:
+    if isinstance(record, str):
+        return [whole_characters(record)]
+    if not isinstance(record, dict):
+        _refuse_chat([record], where)
+        raise UserError(f"{where} is {record!r:.40}, but a record is an object or a string")
+    texts = []
+    for field in fields:
+        if field not in record:
+            _refuse_chat(record.values(), where)
+            raise UserError(f"{where} has no field {field!r}, only {list(record)!r:.200}; {advice}")
+        if not isinstance(text := as_text(field, record[field]), str):
+            _refuse_chat([text], where)
+            raise UserError(f"{where} has {text!r:.40} in {field!r}, not text; mend or drop that record")
+        texts.append(whole_characters(text))
+    return texts
 
 
 def whole_characters(text: str) -> str:
@@ -303,27 +305,14 @@ def whole_characters(text: str) -> str:
     return text
 
 
-def _text(record: Any, where: str, field: str, advice: str) -> str:
-    text = record.get(field) if isinstance(record, dict) else record
-    if isinstance(text, str):
-        return whole_characters(text)
-    if not isinstance(record, dict):
-        _refuse_chat([record], where)
-        raise UserError(f"{where} is {record!r:.40}, but a record is an object or a string")
-    _refuse_chat([text] if field in record else record.values(), where)
-    if field not in record:
-        raise UserError(f"{where} has no field {field!r}, only {list(record)!r:.200}; {advice}")
-    raise UserError(f"{where} has {text!r:.40} in {field!r}, not text; mend or drop that record")
-
-
-def _is_chat(value: Any) -> bool:
+def looks_like_turns(value: Any) -> bool:
     """Turns, as OpenAI and ShareGPT write them."""
     turn = value[0] if isinstance(value, list) and value else None
     return isinstance(turn, dict) and (turn.keys() >= {"role", "content"} or turn.keys() >= {"from", "value"})
 
 
 def _refuse_chat(values: Iterable[Any], where: str) -> None:
-    if any(map(_is_chat, values)):
+    if any(map(looks_like_turns, values)):
         raise UserError(
             f"{where} holds chat messages, not text; --data trains on a file of chats alone, with no field named, "
             'if each record is {"messages": [{"role": ..., "content": ...}, ...]}'
@@ -335,8 +324,10 @@ def read_prompts(path: Path, encoding: str = "utf-8") -> list[str]:
     if not path.is_file():
         raise UserError(f"--prompts {path} is not a file")
     check_encoding(encoding)
-    if kind(path) in (*JSON, *TABLES, ".parquet"):
-        prompts = _prompts_in_records(path, encoding)
+    if kind(path) in (*RECORDS, *TABLES):
+        field = "prompt" if _has_field(path, "prompt", encoding) else "text"
+        advice = '--prompts needs a field named "prompt" in every record, or else one named "text"'
+        prompts = ["".join(texts) for texts in read_records(path, [field], encoding, advice)]
     else:
         prompts = [line.rstrip("\n") for line in _lines(path, encoding) if line.strip()]
     if not prompts:
@@ -344,10 +335,7 @@ def read_prompts(path: Path, encoding: str = "utf-8") -> list[str]:
     return prompts
 
 
-def _prompts_in_records(path: Path, encoding: str) -> list[str]:
+def _has_field(path: Path, field: str, encoding: str) -> bool:
     if kind(path) in TABLES:
-        named = bool(_header(path, ["prompt"], encoding))
-    else:
-        named = any(isinstance(record, dict) and "prompt" in record for record, _ in _records(path, None, encoding))
-    advice = '--prompts needs a field named "prompt" in every record, or else one named "text"'
-    return ["".join(texts) for texts in read_records(path, ["prompt" if named else "text"], encoding, advice)]
+        return bool(_header(path, [field], encoding))
+    return any(isinstance(record, dict) and field in record for record, _ in records(path, None, encoding))

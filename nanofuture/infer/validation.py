@@ -21,7 +21,7 @@ from nanofuture.fast.compiling import autocast_once, uncompiled, without_cudnn_a
 from nanofuture.fast.onednn import Packed
 from nanofuture.infer.answers import accuracies, prompt_lengths
 from nanofuture.infer.batched import generate_batch
-from nanofuture.infer.decode import Drafter, Sampler, to_host
+from nanofuture.infer.decode import Drafter, Sampler, can_draft, to_host
 from nanofuture.infer.shortlist import narrowed, shortlist_of
 
 HORIZON = 8  # the longest draft that is scored
@@ -47,13 +47,15 @@ def validate(model: Objective, corpus: Corpus, tokens: int = 0, head: str = "ntp
         if model.left_to_right:
             totals = torch.zeros(3, dtype=torch.float64)
             for batch in corpus.validation(model.cfg, tokens, rank(), ranks()):
-                valid, there = batch.valid(1), batch.to(device)
-                nats = lm.head.score(lm.states(there.inputs)[lm.reads], there.ahead(1))[0].cpu()[valid]
-                size = corpus.tokenizer.lengths[batch.ahead(1)[valid].numpy()].sum()
+                batch = batch.to(device)
+                valid = batch.valid(1)  # a prompt and its padding need no logits
+                h, targets = lm.states(batch.inputs)[lm.reads][valid], batch.ahead(1)[valid]  # (n, D) and (n,)
+                nats = lm.head.score(h[None], targets[None])[0][0].cpu()
+                size = corpus.tokenizer.lengths[targets.cpu().numpy()].sum()
                 totals += torch.tensor([nats.double().sum().item(), len(nats), size], dtype=torch.float64)
             total, count, size = summed(totals).tolist()
             metrics = {"val_loss": total / count, "val_bpb": total / size / math.log(2)}
-            if isinstance(corpus, TaskCorpus):
+            if isinstance(corpus, TaskCorpus) and corpus.has_accuracy:
                 metrics |= accuracies(model, lm, corpus, tokens)
         most = min(tokens or SAMPLE_TOKENS, SAMPLE_TOKENS) if model.cfg.pretrained else SAMPLE_TOKENS
         sample = [batch.to(device) for batch in corpus.validation(model.cfg, most)]
@@ -142,6 +144,12 @@ def held_out_prompts(model: Objective, corpus: Corpus, n: int) -> list[list[int]
         prompts = [row[:length] for b in batches for row, length in zip(b.tokens.tolist(), prompt_lengths(b).tolist())]
         return prompts[:: max(len(prompts) // n, 1)][:n]
     return [row for b in corpus.validation(model.cfg, n * T) for row in b.tokens[:, : max(T // 4, 1)].tolist()]
+
+
+def has_acceptance_length(model: Objective, corpus: Corpus) -> bool:
+    """An aligned task's answers are never decoded."""
+    with evaluating(model):
+        return not (isinstance(corpus, TaskCorpus) and corpus.task.aligned) and can_draft(model)
 
 
 def accepted_per_step(model: Objective, corpus: Corpus, temperature: float, prompts: int = 16) -> float:

@@ -58,7 +58,8 @@ def open_data(cls: type[Objective], origin: Origin, typed: Flags, opened: Opener
     cfg = Config(**flags)
     cfg.encoding = encoding_of(cfg.encoding, config)
     if not cfg.data_kind or ("data" in typed and "data_kind" not in typed):
-        cfg.data_kind = kind_of(cfg.data, fields_of(cfg), cfg.encoding)  # a task's file runs, so the user must name it
+        # A task's file runs, so the user must name it.
+        cfg.data_kind = kind_of(cfg.data, fields_of(cfg), cfg.encoding, rules_of(cfg))
     elif cfg.prompt_field and cfg.data_kind in ("text", "chats"):  # a parent's files, now read by their fields
         cfg.data_kind = "pairs"
     corpus = opened(cfg)

@@ -6,6 +6,7 @@ Shards have had one format, so they need nothing.
 import hashlib
 import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -20,12 +21,14 @@ from nanofuture import Transformer, UserError
 from nanofuture.base.arguments import kinds
 from nanofuture.config import CLASSIC, Config
 from nanofuture.data import files, sources, split_names, splits
+from nanofuture.data.chats import NO_CHAT, ROLES, ChatCorpus, Turns
 from nanofuture.data.examples import TaskCorpus
 from nanofuture.data.opening import RULES, Rules
 from nanofuture.data.pairs import PairCorpus
 from nanofuture.data.puzzles import built_in
 from nanofuture.data.sources import Document
 from nanofuture.data.splits import HeldOut, Piece
+from nanofuture.data.task import Example
 from nanofuture.data.tokenizer import Name, Tokenizer, pieces
 
 # How a run behaved whose config.json lacks one of the shared flags, where that is not the default.
@@ -80,9 +83,12 @@ def encoding_of(encoding: str, config: type[Config]) -> str:
 
 def rules_of(cfg: Config) -> Rules:
     """Those that give a run the data that it had."""
-    if cfg.data_rules == 4:
+    if cfg.data_rules == 5:
         return RULES
-    rules = RULES._replace(assign=_test_files_unread, tokenizer=_TokenizerJson, pairs=_PaddedPairs)  # 0646ccd
+    rules = RULES._replace(pairs=_PlainPairs, chats=_ChatsAsGiven, is_chat=_has_messages_alone)  # 58ac7f2
+    if cfg.data_rules == 4:
+        return rules
+    rules = rules._replace(assign=_test_files_unread, tokenizer=_TokenizerJson, pairs=_PaddedPairs)  # 0646ccd
     if cfg.data_rules == 3:
         return rules
     rules = rules._replace(  # 9b526c8
@@ -96,6 +102,40 @@ def rules_of(cfg: Config) -> Rules:
         read = partial(_read_documents, plain=(".jl", *sources.TABLES))
         rules = rules._replace(assign=_every_name_trains, read=read, split=_split_unless_lone)
     return rules
+
+
+def _has_messages_alone(record: dict[str, Any]) -> bool:
+    return "messages" in record and "text" not in record
+
+
+class _PlainPairs(PairCorpus):
+    """A record may have any size. A list or a null is refused, which ends the reading of a test file."""
+
+    most, as_text = math.inf, staticmethod(sources.as_text)
+
+
+class _ChatsAsGiven(ChatCorpus):
+    """The template gets "messages" as they are, every reply is scored, and only last prompts are compared."""
+
+    most, _read, without = math.inf, PairCorpus._read, PairCorpus.without
+    has_accuracy = True  # by which best.pt was chosen
+
+    def keys(self, example: Example) -> list[str]:
+        return [self.key(example[0])]
+
+    def turns_of(self, record: Any, path: Path) -> tuple[Turns, Any]:
+        turns = record.get("messages") if isinstance(record, dict) else None
+        if not (isinstance(turns, list) and all(map(_is_turn, turns))):
+            raise UserError(NO_CHAT)
+        return [turn | {"weight": 1} for turn in turns], record.get("tools")
+
+    def left_out(self, *_: Any) -> Iterator[str]:
+        return iter(())
+
+
+def _is_turn(turn: Any) -> bool:
+    has_role = isinstance(turn, dict) and turn.get("role") in ROLES
+    return has_role and (isinstance(turn.get("content"), str) or bool(turn.get("tool_calls")))
 
 
 class _TokenizerJson(Tokenizer):
@@ -136,7 +176,7 @@ class _TokenizerJson(Tokenizer):
         return answer, self.eot
 
 
-class _PaddedPairs(PairCorpus):
+class _PaddedPairs(_PlainPairs):
     """Prompts are compared exactly, every batch is padded to the context, and a frozen run reuses no batch."""
 
     epoch, batched, testing = TaskCorpus.epoch, TaskCorpus.batched, TaskCorpus.testing

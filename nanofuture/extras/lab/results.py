@@ -8,10 +8,11 @@ from nanofuture.base.arguments import as_words
 from nanofuture.extras.lab.experiment import Claim, Experiment
 from nanofuture.extras.lab.intervals import Interval, paired_difference, proportion, verdict
 from nanofuture.extras.lab.report import Row, table
+from nanofuture.extras.lab.trial import ACCEPTANCE, HIGHER_IS_BETTER
 
 SOLVED = 0.95  # the accuracy from which a seed has solved its task
 BROKEN = "none: the baseline is below chance"
-LABELS = {"val_bpb": "bits per byte"}  # for a column that is named by its log key
+LABELS = {"val_bpb": "bits per byte", ACCEPTANCE: "acceptance length"}  # for a column that is named by its log key
 VERDICTS = {
     "claim": "{claim}", "the paper": "{published}", "ours, with 95% interval": "{ours} in {measured}",
     "verdict": "{verdict}",
@@ -84,7 +85,7 @@ def against_baseline(result: Row, results: list[Row], column: str | None) -> Row
         return {}
     difference = paired_difference(result[column], baseline[column])
     found: Row = {"difference": difference.mean, "interval": [difference.low, difference.high]}
-    found["verdict"] = verdict(difference, lower_is_better=column != "accuracy")
+    found["verdict"] = verdict(difference, lower_is_better=column not in HIGHER_IS_BETTER)
     if column == "accuracy" and is_broken(baseline):
         found["verdict"] = BROKEN
     lost = [any(pair) for pair in zip(result.get("diverged", ()), baseline.get("diverged", ()))]

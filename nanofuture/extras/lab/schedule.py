@@ -20,7 +20,7 @@ from nanofuture.extras.lab import keys, search
 from nanofuture.extras.lab.experiment import Experiment, Grid, carry_out
 from nanofuture.extras.lab.report import Row
 from nanofuture.extras.lab.search import Axes, Entry, Flags
-from nanofuture.extras.lab.trial import Trial, run_all
+from nanofuture.extras.lab.trial import HIGHER_IS_BETTER, Trial, run_all
 from nanofuture.flags import UserError, spelled
 from nanofuture.training import meter
 from nanofuture.training.building import build
@@ -80,6 +80,7 @@ class Schedule:
         self.rows = {label: Entry.of(row) for label, row in experiment.rows.items()}
         self.first = next(iter(self.rows))
         self.keys = [(setting, row) for setting in experiment.settings for row in self.rows]
+        self.metric: str | None = None  # unset: accuracy on a task or pairs, and otherwise bits per byte
         self._corpus = opening_once()
         self._flops: dict[str, float] = {}
         self._guessing: dict[str, dict[str, float]] = {}
@@ -147,7 +148,8 @@ class Schedule:
         label = ", ".join(filter(None, [*key, " ".join(as_words(chosen)), f"seed {seed}"]))
         sources, guessing = keys.sources(script), self._guess(cfg, corpus)
         chance = corpus.task.chance if isinstance(corpus, TaskCorpus) else 0.0
-        known = sources, guessing, corpus.fingerprint, chance
+        metric = self.metric or ("val_bpb" if cfg.data_kind in ("text", "chats") else "accuracy")
+        known = sources, guessing, corpus.fingerprint, chance, metric
         return Trial(script, words, run, self.threads, self.corpora, cfg, label, *known)
 
     def _guess(self, cfg: Config, corpus: Corpus) -> dict[str, float]:
@@ -212,7 +214,7 @@ class Schedule:
     def _rank(self, trials: list[Trial]) -> tuple[float, ...]:
         """Lower is better. Of two settings that end equal, as two that solve a task may, the sooner one wins."""
         metric = trials[0].metric
-        sign = -1 if metric == "accuracy" else 1
+        sign = -1 if metric in HIGHER_IS_BETTER else 1
         along = [statistics.mean([y for _, y in trial.curve(metric)] or [0.0]) for trial in trials]
         final = statistics.mean(trial.last(metric) for trial in trials)
         diverged = sum(trial.diverged() for trial in trials)

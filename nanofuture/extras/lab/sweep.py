@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -13,9 +14,12 @@ from nanofuture.extras.lab.intervals import RULE
 from nanofuture.extras.lab.report import Row
 from nanofuture.extras.lab.results import SOLVED, against_baseline, solved, tabulate
 from nanofuture.extras.lab.schedule import FIRST_TUNING_SEED, Schedule
+from nanofuture.extras.lab.trial import ACCEPTANCE
 from nanofuture.flags import UserError, spelled
+from nanofuture.infer.validation import has_acceptance_length
+from nanofuture.training.building import ON_THE_CPU, build_aside, is_frozen
 
-FORMATS = {"val_bpb": ".4f", "accuracy": ".1%"}
+FORMATS = {"val_bpb": ".4f", "accuracy": ".1%", ACCEPTANCE: ".2f"}
 FIGURES = (".png", ".svg", ".pdf")
 SET_BY_THE_SWEEP = ("seed", "out", "resume", "stop_at", "branch")
 
@@ -58,9 +62,20 @@ def check(schedule: Schedule) -> None:
             "give --data or --val-data, and --eval-tokens, once for all methods",
         )
     _score_the_same_tokens(schedule, typed)
+    if all(_is_a_drafter(schedule, label) for label in schedule.rows):
+        schedule.metric = ACCEPTANCE
     metric = schedule.trial(("", schedule.first), {}, 0).metric
     experiment.columns = {metric: (FORMATS[metric], lambda trial, _: trial.last(metric))}
     experiment.ranked_by, experiment.plot = metric, [metric]
+
+
+def _is_a_drafter(schedule: Schedule, label: str) -> bool:
+    """Whether only its drafts can improve, so that the language model's scores would tell nothing."""
+    cfg, corpus = schedule.config(("", label), {})
+    if not cfg.init_from:
+        return False
+    model = build_aside(schedule.rows[label].objective, replace(cfg, **ON_THE_CPU))
+    return (cfg.freeze or is_frozen(model)) and has_acceptance_length(model, corpus)
 
 
 def _score_the_same_tokens(schedule: Schedule, typed: search.Flags) -> None:

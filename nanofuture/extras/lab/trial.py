@@ -26,11 +26,13 @@ from nanofuture import Config, UserError
 from nanofuture.base.console import Diverged, notice
 from nanofuture.base.disk import write_atomically
 from nanofuture.data.opening import open_corpus
-from nanofuture.data.task_files import is_task
 from nanofuture.extras.lab import keys
 from nanofuture.training.folder import RunFolder
 from nanofuture.training.interrupts import OTHERS
 from nanofuture.training.settings import corpus_of
+
+ACCEPTANCE = "accepted_per_step_sampled"
+HIGHER_IS_BETTER = ("accuracy", ACCEPTANCE)
 
 
 def cause_in(stderr: str) -> str:
@@ -57,13 +59,9 @@ class Trial:
     guessing: dict[str, float] = field(default_factory=dict)  # a uniform guess's metrics: what divergence scores
     data: dict[str, Any] | None = None  # its fingerprint, when the run's folder was named
     chance: float = 0.0  # the accuracy of a guess, on a task that states it
+    metric: str = "val_bpb"  # what tuning and a sweep go by
     device: str | None = None  # the GPU that it was dealt
     process: subprocess.Popen[str] | None = None
-
-    @property
-    def metric(self) -> str:
-        """The figure that tuning and a sweep go by."""
-        return "accuracy" if is_task(self.cfg) else "val_bpb"
 
     def finished(self) -> bool:
         return (self.run.folder / "finished").exists()
@@ -99,27 +97,28 @@ class Trial:
 
     def scores(self, data: str | None = None) -> dict[str, Any]:
         """What `eval` prints, for the run's own data, or for one of the corpora or a task."""
-        if self.diverged():
-            return {}
         data = data and self.corpora.get(data, data)
-        flags = ["--data", data, "--split", "val"] if data else []
-        path = self.run.folder / f"eval-{keys.digest(data and keys.fingerprint(data))}.json"
-        if not path.exists():
-            printed = self._call("eval", str(self.run.folder), "--json", "--eval-tokens", "65536", *flags)
+
+        def check() -> None:
             if data and open_corpus(data).fingerprint != keys.fingerprint(data):
                 raise _changed(data)
             if not data and self.data and corpus_of(self.cfg).fingerprint != self.data:
                 raise _changed(self.cfg.data)
-            write_atomically(path, lambda file: file.write(printed.encode()))
-        return json.loads(path.read_text())
+
+        flags = ["--eval-tokens", "65536", *(["--data", data, "--split", "val"] if data else [])]
+        return self._printed(f"eval-{keys.digest(data and keys.fingerprint(data))}.json", "eval", flags, check)
 
     def probed(self) -> dict[str, list[float]]:
         """What `probe` prints."""
+        return self._printed("probe.json", "probe", [], check=lambda: None)
+
+    def _printed(self, name: str, command: str, flags: list[str], check: Callable[[], None]) -> dict[str, Any]:
+        """The command runs once. If `check` then passes, its result is kept under `name`."""
         if self.diverged():
             return {}
-        path = self.run.folder / "probe.json"
-        if not path.exists():
-            printed = self._call("probe", str(self.run.folder), "--json")
+        if not (path := self.run.folder / name).exists():
+            printed = self._call(command, str(self.run.folder), "--json", *flags)
+            check()
             write_atomically(path, lambda file: file.write(printed.encode()))
         return json.loads(path.read_text())
 
@@ -128,6 +127,8 @@ class Trial:
         return [(line["step"], line[key]) for line in lines if key in line]
 
     def last(self, key: str) -> float:
+        if key == ACCEPTANCE:  # it needs decoding, so no validation logs it
+            return self.scores().get(key, 1.0)
         return self.guessing.get(key, math.nan) if self.diverged() else self.curve(key)[-1][1]
 
     def reaches(self, key: str, level: float) -> float:
