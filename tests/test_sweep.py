@@ -18,7 +18,7 @@ from methods import OBJECTIVES, ROOT, SHAPE, argv, needs_packages
 import nanofuture as nf
 import reproduce
 from nanofuture.data.examples import TaskCorpus
-from nanofuture.extras.lab import intervals, keys, search
+from nanofuture.extras.lab import intervals, keys, plots, search
 from nanofuture.extras.lab.results import against_baseline
 from nanofuture.extras.lab.schedule import Schedule, counted_flops
 from nanofuture.extras.lab.sweep import as_experiment
@@ -241,6 +241,18 @@ def test_one_diverged_seed_does_not_hide_the_others():
     row = {"setting": "", "val_bpb": [2.1, 2.2, 8.0], "diverged": [False, False, True]}
     found = against_baseline(row, [base, row], "val_bpb")
     assert found["verdict"] == "within noise" and found["without_diverged"] == pytest.approx([0.1] * 3)
+
+
+@needs_packages("matplotlib")
+@pytest.mark.parametrize(
+    ("metric", "better"), [("val_bpb", "lower"), ("accuracy", "higher"), ("accepted_per_step_sampled", "higher")]
+)
+def test_the_plot_says_which_way_is_better(metric, better, tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, *_, **__: drawn.extend(self.axes))
+    experiment = replace(as_experiment(["mtp"], [], None, 1), plot=[metric], ranked_by=metric)
+    plots.draw(experiment, [{"setting": "", "row": "mtp", "command": "mtp", metric: [1, 2]}], tmp_path / "a.png", [])
+    assert f"{better} is better" in drawn[0].get_xlabel()
 
 
 def test_runs_are_dealt_to_free_gpus(tmp_path, monkeypatch):

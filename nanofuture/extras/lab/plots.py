@@ -14,6 +14,7 @@ from nanofuture.base.console import printable
 from nanofuture.extras.lab.experiment import Curves, Experiment
 from nanofuture.extras.lab.report import Row, figure, style
 from nanofuture.extras.lab.results import LABELS, against_baseline
+from nanofuture.extras.lab.trial import HIGHER_IS_BETTER
 
 Styles = dict[str, dict[str, str]]  # by row
 OTHER_LINES = "#999999"  # a panel's last line has its method's colour
@@ -79,7 +80,7 @@ def _draw_seeds(
 ) -> None:
     """A dot for each seed and a bar for their mean, in a panel for each setting and column."""
     panels = [(setting, name) for setting in settings for name in columns]
-    higher = {"accuracy", *(claim.column for claim in experiment.claims if claim.direction == ">")}
+    higher = {*HIGHER_IS_BETTER, *(claim.column for claim in experiment.claims if claim.direction == ">")}
     ranked_by = experiment.ranked_by if len(panels) == 1 else None  # then there is room for the differences
     labels = [textwrap.fill(printable(row), 28, break_on_hyphens=False) for row in styles]
     height = 1.6 + len(labels) * (0.27 + 0.15 * max(label.count("\n") for label in labels))
