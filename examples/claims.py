@@ -13,6 +13,7 @@ import torch
 import nanofuture as nf
 from nanofuture.extras.lab.experiment import Claim, Column, Curves, Experiment, Published
 from nanofuture.extras.lab.trial import Trial
+from nanofuture.infer.validation import draft_on_real_text
 from nanofuture.training.scripts import objective_in
 from nanofuture.training.settings import corpus_of
 
@@ -20,6 +21,7 @@ SIX = {"NTP": "ntp", "MTP": "mtp", "NextLat": "nextlat", "HiLP": "hilp", "FSP-Bo
 ON_STAR = {"NTP": "ntp", "MTP": "mtp", "MTP, linear": "mtp --variant linear --head-lr 3e-3"} | SIX
 CODE, PROSE = "--data {code}", "--data {prose}"
 NARROW = "--width 64 --ffn 192 --steps 500 --eval-every 0"
+SMALL = "--layers 2 --width 64 --ffn 192 --seq-len 64 --batch-size 16 --steps 300 --eval-every 0"  # as in the lessons
 SLIM = "--width 32 --ffn 96 --heads 2 --seq-len 64 --steps 400 --eval-every 0"
 RATES = ["lr=1.3e-2,2.5e-2,5e-2"]  # every row on text is tuned over these
 PROBED = ("arm from h", "arm from u", "goal's neighbour from u")  # of `path_probes`
@@ -71,6 +73,20 @@ def path_probes(model: Any) -> dict[str, float]:
             y, test_y = labels.chunk(2)
             found[f"{node} from {name}"] = nf.linear_probe(x, y, test_x, test_y, cfg.vocab_size)[0]
     return found
+
+
+def rollout_losses(model: Any) -> dict[str, float]:
+    losses: Any = draft_on_real_text(model, corpus_of(model.cfg), model.cfg.eval_tokens)["rollout_ce"]
+    return {f"{steps}-step rollout loss": loss for steps, loss in enumerate(losses, 1)}
+
+
+def traded(run: Trial, _: Trial) -> float:
+    """NextLat can lower its rollout loss by giving up next-token loss, at about 6.4 nats for one on seeds 9100 to 9107.
+
+    So this sum hardly changes along NextLat's curve. HiLP lies below the curve if, at the paper's upper weight, its sum
+    is lower than at each of NextLat's three weights, by a paired 95% interval. The rule was fixed before the runs.
+    """
+    return measured(rollout_losses, run, ROLLOUT) + 6.4 * run.last("val_loss")
 
 
 def rolled_out(script: str, scores: dict[str, Any], key: str) -> list[tuple[int, float]]:
@@ -192,6 +208,9 @@ def sooner(row: str, K: int, published: str) -> Claim:
 
 
 OURS, TOPIC, ROLLOUT = "our question", "topic probe", "8-step rollout loss"
+NEXT_TOKEN, TRADED = "next-token loss", "rollout loss + 6.4 × next-token loss"
+LATENT = {f"NextLat, latent weight {weight}": f"nextlat --latent-weight {weight}" for weight in (0.42, 0.84, 1.68)}
+UPPER = {f"HiLP, upper weight {w}": f"hilp --latent-weight 0.42 --upper-weight {w}" for w in (0.042, 0.42, 1)}
 CONFOUNDED, UNLEARNED = "one tuning seed chose unequal learning rates", "it learned almost nothing"
 
 # fmt: off
@@ -259,6 +278,12 @@ CLAIMS = {
         *drafts_better(MATCH, "HiLP", "NextLat"),
         *drafts_better(MATCH, "HiLP", "MTP"),
         *drafts_better(ACCEPTED, "NextLat", "MTP"),
+    ],
+    "trade-off": [
+        Claim("HiLP's long rollouts err less than NextLat's, at the same latent weight", "lower curves, in figure 3",
+              ROLLOUT, "HiLP, upper weight 1", "<", "NextLat, latent weight 0.42"),
+        *[Claim(f"HiLP lies below the curve at {row}", OURS, TRADED, "HiLP, upper weight 1", "<", row)
+          for row in LATENT],
     ],
     "probe": [
         Claim("NextLat's states tell more than NTP's about the token 4 ahead", "lower curves, up to 20 ahead",
@@ -455,6 +480,21 @@ EXPERIMENTS = {
         flags=NARROW,
         grid=RATES,
     ),
+    "trade-off": Experiment(
+        "HiLP's upper level lowers the rollout's loss more cheaply than a larger weight on NextLat's own loss does",
+        "25 min",
+        rows=LATENT | UPPER,
+        settings={"code": CODE},
+        columns={
+            NEXT_TOKEN: (".4f", lambda run, _: run.last("val_loss")),
+            "4-step rollout loss": own(rollout_losses, "4-step rollout loss", ".3f"),
+            ROLLOUT: own(rollout_losses, ROLLOUT, ".3f"),
+            TRADED: (".3f", traded),
+        },
+        plot=[NEXT_TOKEN, ROLLOUT],
+        flags=SMALL,
+        seeds=range(400, 420),
+    ),
     "probe": Experiment(
         "NextLat's states tell most about later tokens",
         "20 min",
@@ -478,7 +518,7 @@ EXPERIMENTS = {
         },
         plot=[TOPIC, ROLLOUT, "codes, bits"],
         marks=dict(zip([TOPIC, "codes, bits"], TOPICS["references"]())),
-        flags="--layers 2 --width 64 --ffn 192 --seq-len 64 --batch-size 16 --steps 300 --eval-every 0",
+        flags=SMALL,
         grid=["lr=6e-3,1.3e-2,2.5e-2"],
         # Every setting ends at the same loss, so choosing by that would be choosing at random.
         tuned_by=lambda run: -measured(TOPICS["measure"], run, "probe"),
