@@ -22,7 +22,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from pydoc_data.topics import topics
+from pydoc_data.topics import topics as reference
 from typing import Any
 
 import torch
@@ -50,7 +50,8 @@ from nanofuture.training.settings import corpus_of
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE / "examples"))
-from claims import EXPERIMENTS, FIGURE_3, HILP_TABLES, SIX, TOPICS, rolled_out  # noqa: E402
+import topics  # noqa: E402
+from claims import EXPERIMENTS, FIGURE_3, HILP_TABLES, SIX, rolled_out  # noqa: E402
 
 METHODS = list(SIX.values())  # in the order of their colours
 SWEEP = """Any scripts, tuned alike, and judged against the first on fresh seeds. See docs/sweep.md.
@@ -104,12 +105,12 @@ def schedule_of(experiment: Experiment, args: argparse.Namespace, typed: list[st
 def corpora(experiment: Experiment, args: argparse.Namespace) -> dict[str, str]:
     """What {code}, {prose} and the other names of data stand for, where the experiment uses them."""
     # The only prose that every Python carries: its reference's paragraphs, each once, without its examples.
-    prose = [*dict.fromkeys(p.rstrip() for text in topics.values() for p in text.split("\n\n") if p[:1].isalpha())]
+    prose = [*dict.fromkeys(p.rstrip() for text in reference.values() for p in text.split("\n\n") if p[:1].isalpha())]
     texts: dict[str, Callable[[], list[str]]] = {
         "prose": lambda: prose,
         "little": lambda: prose[::4],
         "rest": lambda: [paragraph for i, paragraph in enumerate(prose) if i % 4],
-        "topics": lambda: [TOPICS["text"]()],
+        "topics": lambda: [topics.text()],
     }
     places, names = {"code": "stdlib", "countdown": str(HERE / "examples/countdown.py")}, {}
     for name in (name for name in [*places, *texts] if f"{{{name}}}" in str([experiment.rows, experiment.settings])):
@@ -354,8 +355,8 @@ def main(argv: list[str] | None = None) -> None:
         nf.Config.require(args.name == "compare" or not (args.plot or args.probe), "--plot and --probe are for compare")
         if args.name is None:
             nf.Config.require(not rest, f"name an experiment first: {', '.join(EXPERIMENTS)}")
-            rows = [{"name": name, "cost": e.cost, "claim": e.claim} for name, e in EXPERIMENTS.items()]
-            print(table(rows, {"name": "{name}", "on 2 cores, estimated": "{cost}", "claim": "{claim}"}))
+            rows = [{"name": name, "cost": e.cost, "claim": e.claims[0].text} for name, e in EXPERIMENTS.items()]
+            print(table(rows, {"name": "{name}", "on 2 cores, estimated": "{cost}", "first claim": "{claim}"}))
         elif args.name == "compare":
             if args.plot:
                 plot(rest, args.plot, args.out / "compare.png")

@@ -2,31 +2,28 @@
 
 import functools
 import math
-import runpy
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
+import topics
 
 import nanofuture as nf
-from nanofuture.extras.lab.experiment import Claim, Column, Curves, Experiment, Published
+from nanofuture.extras.lab.experiment import Against, Claim, Column, Curves, Experiment, Published
 from nanofuture.extras.lab.trial import Trial
-from nanofuture.infer.validation import draft_on_real_text
+from nanofuture.infer.validation import draft_on_real_text, validate
 from nanofuture.training.scripts import objective_in
 from nanofuture.training.settings import corpus_of
 
 SIX = {"NTP": "ntp", "MTP": "mtp", "NextLat": "nextlat", "HiLP": "hilp", "FSP-BoW": "fsp", "NCP": "ncp"}
-ON_STAR = {"NTP": "ntp", "MTP": "mtp", "MTP, linear": "mtp --variant linear --head-lr 3e-3"} | SIX
 CODE, PROSE = "--data {code}", "--data {prose}"
 NARROW = "--width 64 --ffn 192 --steps 500 --eval-every 0"
+AS_TUNED = f"{NARROW} --lr 2.5e-2"  # the learning rate that `text` chooses for all six
 SMALL = "--layers 2 --width 64 --ffn 192 --seq-len 64 --batch-size 16 --steps 300 --eval-every 0"  # as in the lessons
 SLIM = "--width 32 --ffn 96 --heads 2 --seq-len 64 --steps 400 --eval-every 0"
-RATES = ["lr=1.3e-2,2.5e-2,5e-2"]  # every row on text is tuned over these
-PROBED = ("arm from h", "arm from u", "goal's neighbour from u")  # of `path_probes`
 STAR_PAPERS = "--layers 12 --width 384 --ffn 1024 --heads 6 --kv-heads 6 --batch-size 512 --steps 20000"
-TOPICS = runpy.run_path(str(Path(__file__).parent / "topics.py"))
 ONE_AT_A_TIME = threading.Lock()  # runs are scored as they finish, each in its own thread
 Measure = Callable[[Any], dict[str, float]]  # metrics, from a trained model
 
@@ -54,39 +51,29 @@ def own(measure: Measure, key: str, form: str) -> Column:
     return form, lambda run, _: measured(measure, run, key)
 
 
-@torch.no_grad()
-def path_probes(model: Any) -> dict[str, float]:
-    """How often a linear probe reads a node of path-star's answer from h, or HiLP's u, at the end of the prompt."""
-    cfg, corpus = model.cfg, corpus_of(model.cfg)
-    batches = [corpus.batch(cfg, cfg.steps + i) for i in range(128)]  # from beyond the end of training
-    tokens = torch.cat([batch.tokens for batch in batches])  # (B, T + 1)
-    path = tokens[:, batches[0].scored[0]][:, :-1]  # from the centre to the goal, without end-of-text
-    end = int(batches[0].scored[0].long().argmax()) - 1
-
-    latents = {"h": model.lm.states(tokens[:, : end + 1])["h"]}  # (B, end + 1, D)
-    if hasattr(model, "swa"):
-        latents["u"] = model.swa(latents["h"])
-    found = {}
-    for name, latent in latents.items():
-        x, test_x = latent[:, end].chunk(2)
-        for node, labels in {"arm": path[:, 1], "goal's neighbour": path[:, -2]}.items():
-            y, test_y = labels.chunk(2)
-            found[f"{node} from {name}"] = nf.linear_probe(x, y, test_x, test_y, cfg.vocab_size)[0]
-    return found
-
-
 def rollout_losses(model: Any) -> dict[str, float]:
     losses: Any = draft_on_real_text(model, corpus_of(model.cfg), model.cfg.eval_tokens)["rollout_ce"]
     return {f"{steps}-step rollout loss": loss for steps, loss in enumerate(losses, 1)}
 
 
 def traded(run: Trial, _: Trial) -> float:
-    """NextLat can lower its rollout loss by giving up next-token loss, at about 6.4 nats for one on seeds 9100 to 9107.
-
-    So this sum hardly changes along NextLat's curve. HiLP lies below the curve if, at the paper's upper weight, its sum
-    is lower than at each of NextLat's three weights, by a paired 95% interval. The rule was fixed before the runs.
-    """
+    """A sum that hardly changes along NextLat's curve, whose slope was -6.4 on other seeds."""
     return measured(rollout_losses, run, ROLLOUT) + 6.4 * run.last("val_loss")
+
+
+def swapped_concepts(model: Any) -> dict[str, float]:
+    """How far NCP's validation loss rises when all that its decoder reads from the concept module is replaced."""
+
+    def loss(change: Callable[[Any], Any]) -> float:
+        with ExitStack() as hooks:
+            hooks.enter_context(model.lm.quantiser.register_forward_hook(lambda _, __, c_hat: change(c_hat)))
+            # The decoder also reads that module's blocks, through each link's second CRC.
+            for crc in (link.crcs[1] for link in model.lm.decoder_links if link.crcs):
+                hooks.enter_context(crc.register_forward_pre_hook(lambda _, x: (x[0], [change(v) for v in x[1]])))
+            return validate(model, corpus_of(model.cfg), model.cfg.eval_tokens)["val_loss"]
+
+    as_trained = loss(lambda v: v)
+    return {SWAPPED: loss(lambda v: v.roll(len(v) // 2, 0)) - as_trained, ZEROED: loss(lambda v: 0 * v) - as_trained}
 
 
 def rolled_out(script: str, scores: dict[str, Any], key: str) -> list[tuple[int, float]]:
@@ -117,9 +104,9 @@ def concept_rows(compute_matched: int, parameter_matched: int) -> dict[str, str]
         "NCP": ncp,
         "NCP, Block AttnRes": f"{ablated} --residuals attnres",
         "NCP, half the tokens": f"{ncp} --steps {{half}}",
-        "MTP": "mtp --future-tokens 3",
-        "NCP + MTP": f"{ablated} --future-tokens 3",
-        "NCP + MTP + gate": f"{ablated} --future-tokens 3 --concept-gate",
+        "MTP-3": "mtp --future-tokens 3",
+        "NCP + MTP-3": f"{ablated} --future-tokens 3",
+        "NCP + MTP-3 + gate": f"{ablated} --future-tokens 3 --concept-gate",
     }
 
 
@@ -198,7 +185,7 @@ def drafts_better(column: str, row: str, than: str) -> list[Claim]:
     text = f"{row} has more tokens accepted than {than} when sampling"
     if column == MATCH:
         text = f"{row}'s drafts match more than {than}'s"
-    code, web = (HILP_TABLES[number].versus(row, than, KEYS[column]) for number in (2, 3))
+    code, web = (HILP_TABLES[number].versus(row, than.removesuffix("-5"), KEYS[column]) for number in (2, 3))
     return on_both(text, f"{code} on code, {web} on web text", column, row, ">", than)
 
 
@@ -207,28 +194,82 @@ def sooner(row: str, K: int, published: str) -> Claim:
     return Claim(text, published, "steps to 75% a component", (setting, row), "<", (setting, "NTP"))
 
 
-OURS, TOPIC, ROLLOUT = "our question", "topic probe", "8-step rollout loss"
+OURS, TOPIC, CODES, ROLLOUT = "our question", "topic probe", "codes, bits", "8-step rollout loss"
 NEXT_TOKEN, TRADED = "next-token loss", "rollout loss + 6.4 × next-token loss"
+SWAPPED, ZEROED = "nats added by another sequence's concepts", "nats added by zeros"
+CONFOUNDED, UNLEARNED = "one tuning seed chose unequal learning rates", "it learned almost nothing"
 LATENT = {f"NextLat, latent weight {weight}": f"nextlat --latent-weight {weight}" for weight in (0.42, 0.84, 1.68)}
 UPPER = {f"HiLP, upper weight {w}": f"hilp --latent-weight 0.42 --upper-weight {w}" for w in (0.042, 0.42, 1)}
-CONFOUNDED, UNLEARNED = "one tuning seed chose unequal learning rates", "it learned almost nothing"
+ROLLOUTS: dict[str, Column] = {
+    NEXT_TOKEN: (".4f", lambda run, _: run.last("val_loss")),
+    ROLLOUT: own(rollout_losses, ROLLOUT, ".3f"),
+}
+WITHOUT = {"no KL": "nextlat --kl-weight 0", "no SmoothL1": "nextlat --latent-weight 0"}
+DEPTHS = {f"{name}, depth {d}": f"{SIX[name]} --horizon {d}" for d in (1, 2, 3, 4) for name in ("NextLat", "HiLP")}
+TOPIC_MARKS, CODE_MARKS = topics.references()
 
+# What the experiments of each kind share, unless one says otherwise.
+on_star = functools.partial(Experiment, columns=SOLVED, plot=ACCURACY, seeds=range(100, 105))
+on_a5 = functools.partial(Experiment, settings={"A5": "--data a5-4"}, columns=TRACKING, plot=BY_POSITION)
+on_text = functools.partial(Experiment, settings={"code": CODE}, columns=BITS, plot=[BPB], flags=NARROW)
+tuned_on_text = functools.partial(on_text, grid=["lr=1.3e-2,2.5e-2,5e-2"])
+
+EXPERIMENTS: dict[str, Experiment] = {}
 # fmt: off
-CLAIMS = {
-    "star": [
-        Claim("NTP does not solve path-star", "at chance on G(5,5)", "accuracy", "NTP", "<", 0.95),
-        solves("FSP-BoW", "100% on G(2,6) and G(2,8)"),
+EXPERIMENTS["star"] = on_star(
+    "80 min",
+    rows={"NTP": "ntp", "MTP": "mtp", "MTP, linear": "mtp --variant linear --head-lr 3e-3"} | SIX,
+    settings={"G(2,4)": "--data star-2-4"},
+    seeds=range(100, 110),  # the task's settings were chosen on others
+    scaled={
+        "flags": STAR_PAPERS,
+        "rows": SIX,
+        "settings": {f"G({d},{n})": f"--data star-{d}-{n}" for d, n in [(2, 6), (2, 8), (5, 5)]},
+    },
+    claims=[
         solves("NextLat", "about 100% on G(5,5)"),
+        solves("FSP-BoW", "100% on G(2,6) and G(2,8)"),
+        Claim("NTP does not solve path-star", "at chance on G(5,5)", "accuracy", "NTP", "<", 0.95),
     ],
-    "star-labels": [
+)
+EXPERIMENTS["star-kl"] = on_star(
+    "15 min",
+    rows={"NextLat": "nextlat"} | WITHOUT,
+    settings={"G(2,4)": "--data star-2-4"},
+    seeds=range(400, 405),
+    claims=[
+        Claim("NextLat needs its KL to solve path-star", OURS, "accuracy", "NextLat", ">", "no KL"),
+        Claim("It needs its SmoothL1", OURS, "accuracy", "NextLat", ">", "no SmoothL1"),
+    ],
+)
+EXPERIMENTS["star-labels"] = on_star(
+    "17 min",
+    rows={"NTP": "ntp"},
+    settings={f"{n} labels": f"--data star-3-3-{n}" for n in (8, 30)},
+    flags="--steps 4000",
+    claims=[
         Claim(f"NTP fails at G(3,3), with {labels}", "34%, with 30 labels", "accuracy", (labels, "NTP"), "<", 0.95)
         for labels in ("8 labels", "30 labels")
     ],
-    "star-edges": [
+)
+EXPERIMENTS["star-edges"] = on_star(
+    "40 min",
+    rows={"NTP": "ntp", "NextLat": "nextlat"},
+    settings={"G(2,6)": "--data star-2-6-edges"},
+    seeds=range(100, 110),
+    claims=[
         Claim("NTP does not solve G(2,6), with a token for each edge", OURS, "accuracy", "NTP", "<", 0.95),
         Claim("NextLat beats NTP there", OURS, "accuracy", "NextLat", ">", "NTP"),
     ],
-    "star-depth": [
+)
+EXPERIMENTS["star-depth"] = on_star(
+    "120 min",
+    rows=DEPTHS | {f"NextLat, depth 4, {name}": f"{row} --horizon 4" for name, row in WITHOUT.items()},
+    settings={"G(2,6)": "--data star-2-6-edges"},
+    columns=SOLVED | {"depth": (".0f", lambda run, _: vars(run.cfg)["horizon"])},
+    plot=Against("depth", "accuracy"),
+    seeds=range(200, 206),
+    claims=[
         Claim("HiLP's upper level looks far ahead without a long rollout", "its motive; not tested on path-star",
               "accuracy", "HiLP, depth 1", ">", "NextLat, depth 1"),
         Claim("It helps at depth 2", OURS, "accuracy", "HiLP, depth 2", ">", "NextLat, depth 2"),
@@ -237,73 +278,217 @@ CLAIMS = {
         Claim("It needs its KL for that", OURS, "accuracy", "NextLat, depth 4", ">", "NextLat, depth 4, no KL"),
         Claim("It needs its SmoothL1", OURS, "accuracy", "NextLat, depth 4", ">", "NextLat, depth 4, no SmoothL1"),
     ],
-    "star-heads": [
+)
+EXPERIMENTS["star-heads"] = on_star(
+    "30 min",
+    rows={"MTP-2": "mtp --future-tokens 2", "FSP-BoW": "fsp"},
+    settings={"G(2,4)": "--data star-2-4-edges --steps 1000", "G(2,6)": "--data star-2-6-edges"},
+    grid=["head-lr=1e-4,2.5e-3"],
+    claims=[
         Claim("MTP with one extra head does worse on a longer path", "it degrades",
               "accuracy", ("G(2,6)", "MTP-2"), "<", ("G(2,4)", "MTP-2")),
         Claim("FSP's bag beats it on the longer path", "100% on G(2,6) and G(2,8)",
               "accuracy", ("G(2,6)", "FSP-BoW"), ">", ("G(2,6)", "MTP-2")),
     ],
-    "a5": [
+)
+EXPERIMENTS["a5"] = on_a5(
+    "60 min",
+    rows={"NextLat": "nextlat", "NextLat, slow embeddings": "nextlat --embed-lr-scale 1"},
+    seeds=range(300, 320),  # 100 to 109 took part in choosing the settings
+    claims=[
         Claim("NextLat's dynamics track a state at over 95%, at twice the training length",
               "over 95% at three times", "dynamics, 8 elements", "NextLat", ">", 0.95),
     ],
-    "a5-hilp": [
+)
+EXPERIMENTS["a5-hilp"] = on_a5(
+    "40 min",
+    rows={"NextLat": "nextlat", "NextLat, concat": "nextlat --combine concat", "HiLP": "hilp"},
+    seeds=range(110, 115),
+    claims=[
         Claim("HiLP's upper level makes the dynamics last longer", OURS,
               "dynamics, 24 elements", "HiLP", ">", "NextLat, concat"),
     ],
-    "countdown": [
-        Claim("NextLat beats NTP on Countdown", "54.8% vs. 33.1%", "accuracy", "NextLat", ">", "NTP"),
-    ],
-    "siblings": [
+)
+EXPERIMENTS["countdown"] = Experiment(
+    "30 min",
+    rows={"NTP": "ntp", "NextLat": "nextlat"},
+    settings={"Countdown": "--data {countdown}"},
+    columns={"accuracy": SOLVED["accuracy"], "loss": (".3f", lambda run, _: run.last("val_loss"))},
+    plot=["accuracy", "loss"],
+    seeds=range(105, 110),  # 100 to 104 took part in choosing the default latent weight
+    claims=[Claim("NextLat beats NTP on Countdown", "54.8% vs. 33.1%", "accuracy", "NextLat", ">", "NTP")],
+)
+EXPERIMENTS["siblings"] = Experiment(
+    "20 min",
+    rows={"NTP": "ntp", "FSP-BoW": "fsp", "FSP-RevLM": "fsp --summary revlm", "BoW, plain sum": "fsp --plain-sum"},
+    settings={f"{K} components": f"--data siblings-{K}" for K in (2, 4, 8)},
+    columns={
+        "steps to 75% a component": (".0f", lambda run, _: coherent_at(run)),
+        "speed-up": (".2f", lambda run, base: coherent_at(base) / coherent_at(run)),
+        "accuracy": SOLVED["accuracy"],
+    },
+    plot=Curves("step", "fraction of coherent samples", ACCURACY.lines),
+    flags="--steps 300 --eval-every 10",
+    grid=["lr=1e-2,2e-2,4e-2,8e-2"],
+    tuned_by=coherent_at,  # the claims are about speed, and a low learning rate often ends highest
+    seeds=range(100, 105),
+    scaled={"flags": STAR_PAPERS},
+    claims=[
         sooner("FSP-BoW", 2, "sooner with few components"),
         Claim("BoW's gain fades as components are added", "gone beyond about 6",
               "speed-up", ("8 components", "FSP-BoW"), "<", ("2 components", "FSP-BoW")),
         sooner("FSP-RevLM", 2, "sooner throughout"),
         sooner("FSP-RevLM", 8, "sooner throughout"),
     ],
-    "text": [
+)
+EXPERIMENTS["text"] = tuned_on_text(
+    "60 min",
+    rows={
+        "NTP": "ntp",
+        "MTP": "mtp",
+        "MTP-2": "mtp --future-tokens 2",  # one extra head: the baseline of NextLat's paper and of FSP's
+        "MTP-Skip": "mtp --variant skip",
+        "DeepSeek-MTP": "mtp --variant deepseek --future-tokens 2",
+        "NextLat": "nextlat",
+        "HiLP": "hilp",
+        "FSP-BoW": "fsp",
+        "FSP-RevLM": "fsp --summary revlm",
+        "NCP": "ncp",
+    },
+    settings={"code": CODE, "prose": PROSE},
+    ranked_by=BPB,
+    claims=[
         *on_both("NCP has a lower loss than NTP", "0.091 nats lower", BPB, "NCP", "<", "NTP"),
         *on_both("NextLat has a lower loss than MTP with one extra head", "perplexity 10.83 vs. 10.90",
                  BPB, "NextLat", "<", "MTP-2"),
     ],
-    "little-text": [
+)
+EXPERIMENTS["little-text"] = on_text(
+    "45 min",
+    rows=SIX,
+    settings={"little text": "--data {little} --val-data {rest}"},
+    grid=["weight-decay=0.5,1.5,4.5", "steps=300,600,1200"],
+    claims=[
         Claim(f"{row} has a lower loss than NTP, on little text", OURS, BPB, row, "<", "NTP")
         for row in list(SIX)[1:]
     ],
-    "rollout": [
+)
+EXPERIMENTS["rollout"] = tuned_on_text(
+    "11 min after text",
+    rows={"NextLat": "nextlat", "HiLP": "hilp", "MTP-5": "mtp --future-tokens 5"},
+    settings={"code": CODE, "prose": PROSE},
+    columns={
+        "acceptance length, greedy": score("accepted_per_step", ".2f"),
+        ACCEPTED: score(KEYS[ACCEPTED], ".2f"),
+        "match, teacher-forced": score("avg_match", ".3f"),
+        MATCH: score(KEYS[MATCH], ".3f"),
+        ROLLOUT: listed(lambda run: run.scores().get("rollout_ce", []), 8),
+    },
+    plot=Curves(
+        "steps rolled out (teacher-forced)",
+        "excess cross-entropy, nats",
+        {"": lambda run: rolled_out(run.script.stem, run.scores(), "excess_ce")},
+    ),
+    claims=[
+        *drafts_better(ACCEPTED, "HiLP", "NextLat"),
+        *drafts_better(ACCEPTED, "HiLP", "MTP-5"),
+        *drafts_better(MATCH, "HiLP", "NextLat"),
+        *drafts_better(MATCH, "HiLP", "MTP-5"),
+        *drafts_better(ACCEPTED, "NextLat", "MTP-5"),
         *on_both("HiLP's long rollouts err less than NextLat's", "lower curves, in figure 3",
                  ROLLOUT, "HiLP", "<", "NextLat"),
-        *drafts_better(ACCEPTED, "HiLP", "NextLat"),
-        *drafts_better(ACCEPTED, "HiLP", "MTP"),
-        *drafts_better(MATCH, "HiLP", "NextLat"),
-        *drafts_better(MATCH, "HiLP", "MTP"),
-        *drafts_better(ACCEPTED, "NextLat", "MTP"),
     ],
-    "trade-off": [
+)
+EXPERIMENTS["trade-off"] = on_text(
+    "25 min",
+    rows=LATENT | UPPER,
+    columns=ROLLOUTS | {TRADED: (".3f", traded)},
+    plot=Against(NEXT_TOKEN, ROLLOUT, paired=True),
+    flags=SMALL,
+    seeds=range(400, 420),
+    ranked_by=ROLLOUT,
+    claims=[
         Claim("HiLP's long rollouts err less than NextLat's, at the same latent weight", "lower curves, in figure 3",
               ROLLOUT, "HiLP, upper weight 1", "<", "NextLat, latent weight 0.42"),
-        *[Claim(f"HiLP lies below the curve at {row}", OURS, TRADED, "HiLP, upper weight 1", "<", row)
-          for row in LATENT],
+        # The rule, fixed before the runs: HiLP lies below NextLat's curve only if all three of these hold.
+        *[Claim(f"HiLP trades better than {row}", OURS, TRADED, "HiLP, upper weight 1", "<", row) for row in LATENT],
     ],
-    "probe": [
+)
+EXPERIMENTS["upper-weight"] = on_text(
+    "8 min",
+    rows={"D / 1536": "hilp --upper-weight 0.0833", "1": "hilp --upper-weight 1"},
+    columns=ROLLOUTS,
+    plot=[*ROLLOUTS],
+    flags="--eval-every 0",
+    seeds=range(400, 406),
+    claims=[
+        Claim("At tiny, the paper's upper weight makes long rollouts err less", OURS, ROLLOUT, "1", "<", "D / 1536"),
+        Claim("It raises the next-token loss", OURS, NEXT_TOKEN, "1", ">", "D / 1536"),
+    ],
+)
+EXPERIMENTS["probe"] = on_text(
+    "20 min",
+    rows=SIX,
+    columns={f"probe loss, {k} ahead": listed(lambda run: run.probed().get("loss", []), k) for k in (1, 2, 4, 8)},
+    plot=[f"probe loss, {k} ahead" for k in (1, 2, 4, 8)],  # on one axis, the methods' curves overlap
+    flags=AS_TUNED,
+    claims=[
         Claim("NextLat's states tell more than NTP's about the token 4 ahead", "lower curves, up to 20 ahead",
               "probe loss, 4 ahead", "NextLat", "<", "NTP"),
         Claim("They tell more than MTP's about the token 8 ahead", "the same",
               "probe loss, 8 ahead", "NextLat", "<", "MTP"),
     ],
-    "topics": [
-        Claim("NextLat's states hold the topic better than NTP's", OURS, TOPIC, "NextLat", ">", "NTP"),
+)
+EXPERIMENTS["topics"] = Experiment(
+    "8 min",
+    rows={"NTP": "ntp", "NextLat": "nextlat", "HiLP": "hilp", "NCP": "ncp", "NCP, α = 0": "ncp --alpha 0"},
+    settings={"topics": "--data {topics}"},
+    columns={
+        BPB: (".4f", BITS[BPB][1]),
+        TOPIC: own(topics.measure, "probe", ".1%"),
+        ROLLOUT: own(topics.measure, "rollout", ".3f"),
+        CODES: own(topics.measure, "code_bits", ".2f"),
+    },
+    plot=[TOPIC, ROLLOUT, CODES],
+    marks={TOPIC: TOPIC_MARKS, CODES: CODE_MARKS},
+    flags=SMALL,
+    grid=["lr=6e-3,1.3e-2,2.5e-2"],
+    # Every setting ends at the same loss, so choosing by that would be choosing at random.
+    tuned_by=lambda run: -measured(topics.measure, run, "probe"),
+    seeds=range(100, 105),  # that rule was chosen on others
+    claims=[
+        Claim("NextLat's states hold a hidden topic better than NTP's", OURS, TOPIC, "NextLat", ">", "NTP"),
         Claim("HiLP's states hold it better than NextLat's", OURS, TOPIC, "HiLP", ">", "NextLat"),
         Claim("NCP's states hold it better than NTP's", OURS, TOPIC, "NCP", ">", "NTP"),
         Claim("HiLP's long rollouts keep it better than NextLat's", OURS, ROLLOUT, "HiLP", "<", "NextLat"),
-        Claim("NCP's codes say more about it than the word does", OURS, "codes − word, bits", "NCP", ">", 0.0),
-        Claim("NCP's concept loss aligns its codes with it", OURS, "codes, bits", "NCP", ">", "NCP, α = 0"),
+        Claim("NCP's codes say more about it than the word", OURS, CODES, "NCP", ">", CODE_MARKS["the word alone"]),
+        Claim("NCP's concept loss aligns its codes with it", OURS, CODES, "NCP", ">", "NCP, α = 0"),
     ],
-    "combine": [
+)
+EXPERIMENTS["combine"] = tuned_on_text(
+    "5 min",
+    rows={"concat": "hilp --combine concat", "glu_cross": "hilp --combine glu_cross"},
+    columns=BITS | STEP_MS,
+    plot=[BPB, "ms/step"],
+    flags=f"{NARROW} --steps 400",  # not text's runs, so that both rows are timed side by side
+    claims=[
         Claim("HiLP's glu_cross has a lower loss than concat", "3.942 vs. 4.113", BPB, "glu_cross", "<", "concat"),
         Claim("It has a shorter step", "819 vs. 920 ms", "ms/step", "glu_cross", "<", "concat"),
     ],
-    "concepts": [
+)
+EXPERIMENTS["concepts"] = tuned_on_text(
+    "55 min",
+    rows=concept_rows(18, 22),  # at this width, the codebooks and links weigh as much as two more layers
+    scaled={"rows": concept_rows(17, 20)},
+    settings={"code": f"{CODE} --layers 16 --optimizer muon"},
+    columns=BITS | {
+        ACCEPTED: score(KEYS[ACCEPTED], ".2f"),
+        "match, teacher-forced": score("avg_match", ".3f"),
+        "top logit": score("max_attention_logit", ".1f"),
+    },
+    plot=[BPB, "top logit"],
+    flags=SLIM,
+    claims=[
         Claim("NCP reaches NTP's loss on half the tokens", "51.3% of them", BPB, "NCP, half the tokens", "<", "NTP"),
         Claim("NCP beats the compute-matched baseline", "a lower loss", BPB, "NCP", "<", "NTP, compute-matched"),
         Claim("Its concept module helps", "a lower loss", BPB, "concept module", "<", "NTP"),
@@ -311,263 +496,39 @@ CLAIMS = {
         Claim("Its residuals help", "0.032 nats lower, at 1B", BPB, "NCP without its loss", "<", "concept module"),
         Claim("They beat Block AttnRes", "0.014 nats lower, at 1B", BPB, "NCP", "<", "NCP, Block AttnRes"),
         Claim("Its own loss helps", "a lower loss", BPB, "NCP", "<", "NCP without its loss", CONFOUNDED),
-        Claim("NCP adds to MTP", "0.0075 nats lower", BPB, "NCP + MTP", "<", "MTP", CONFOUNDED),
+        Claim("NCP adds to MTP", "0.0075 nats lower", BPB, "NCP + MTP-3", "<", "MTP-3", CONFOUNDED),
         Claim("The concept gate lengthens accepted drafts", "+4.17%, in a block drafter",
-              ACCEPTED, "NCP + MTP + gate", ">", "NCP + MTP"),
+              ACCEPTED, "NCP + MTP-3 + gate", ">", "NCP + MTP-3"),
         Claim("Per-head QK norm holds logits lower than per-layer", "it stops their growth",
               "top logit", "NTP", "<", "NTP, per-layer QK norm"),
     ],
-    "adapt": [
+)
+EXPERIMENTS["concept-swap"] = on_text(
+    "3 min",
+    rows={"NCP": "ncp"},
+    columns={BPB: BITS[BPB]} | {key: own(swapped_concepts, key, ".4f") for key in (SWAPPED, ZEROED)},
+    plot=[SWAPPED, ZEROED],
+    flags=AS_TUNED,
+    claims=[
+        Claim("NCP's decoder uses what the predicted concept says", OURS, SWAPPED, "NCP", ">", 0.0),
+        Claim("It does worse with zeros in the concept's place", OURS, ZEROED, "NCP", ">", 0.0),
+    ],
+)
+EXPERIMENTS["adapt"] = tuned_on_text(
+    "10 min",
+    rows={"before": f"ncp {PROSE}"} | {
+        label: f"ncp_ablations {CODE} --init-from {{baseline}} --adapt {label.lower()} --steps {{half}}"
+        for label in ("VQ", "LoRA", "full")
+    },
+    settings={"prose to code": ""},
+    columns={f"{name}, {BPB}": score("val_bpb", ".3f", f"{{{name}}}") for name in ("code", "prose")} | STEP_MS,
+    plot=["code, bits per byte", "prose, bits per byte", "ms/step"],
+    claims=[
         Claim("Adapting NCP's codebooks forgets less than LoRA", "general scores move by +0.03 to +0.39 vs. −0.42",
               "prose, bits per byte", "VQ", "<", "LoRA", UNLEARNED),
         Claim("It forgets less than full tuning", "+0.03 to +0.39 vs. −0.97",
               "prose, bits per byte", "VQ", "<", "full", UNLEARNED),
         Claim("It runs faster than LoRA", "15,632 vs. 10,400 tokens/s", "ms/step", "VQ", "<", "LoRA"),
     ],
-}
+)
 # fmt: on
-
-EXPERIMENTS = {
-    "star": Experiment(
-        "NTP stays at chance on path-star; FSP-BoW and NextLat solve it",
-        "80 min",
-        rows=ON_STAR,
-        settings={"G(2,4)": "--data star-2-4"},
-        columns=SOLVED,
-        plot=ACCURACY,
-        seeds=range(100, 110),  # the task's settings were chosen on others
-        scaled={
-            "flags": STAR_PAPERS,
-            "rows": SIX,
-            "settings": {f"G({d},{n})": f"--data star-{d}-{n}" for d, n in [(2, 6), (2, 8), (5, 5)]},
-        },
-    ),
-    "star-labels": Experiment(
-        "NTP stays at chance on G(3,3), however many labels its nodes have",
-        "17 min",
-        rows={"NTP": "ntp"},
-        settings={f"{n} labels": f"--data star-3-3-{n}" for n in (8, 30)},
-        columns=SOLVED,
-        plot=ACCURACY,
-        flags="--steps 4000",
-        seeds=range(100, 105),
-    ),
-    "star-edges": Experiment(
-        "With a token for each edge, NextLat solves the longer G(2,6), and NTP does not",
-        "40 min",
-        rows={"NTP": "ntp", "NextLat": "nextlat"},
-        settings={"G(2,6)": "--data star-2-6-edges"},
-        columns=SOLVED,
-        plot=ACCURACY,
-        seeds=range(100, 110),
-    ),
-    "star-depth": Experiment(
-        "With HiLP's upper level, a shorter rollout solves G(2,6)",
-        "120 min",
-        rows={f"{name}, depth {d}": f"{SIX[name]} --horizon {d}" for d in (1, 2, 3, 4) for name in ("NextLat", "HiLP")}
-        | {
-            "NextLat, depth 4, no KL": "nextlat --horizon 4 --kl-weight 0",
-            "NextLat, depth 4, no SmoothL1": "nextlat --horizon 4 --latent-weight 0",
-        },
-        settings={"G(2,6)": "--data star-2-6-edges"},
-        columns=SOLVED | {key: own(path_probes, key, ".0%") for key in PROBED},
-        plot=["accuracy"],
-        seeds=range(200, 206),
-    ),
-    "star-heads": Experiment(
-        "FSP's bag keeps working on a longer path, where one extra MTP head fades",
-        "30 min",
-        rows={"MTP-2": "mtp --future-tokens 2", "FSP-BoW": "fsp"},
-        settings={"G(2,4)": "--data star-2-4-edges --steps 1000", "G(2,6)": "--data star-2-6-edges"},
-        columns=SOLVED,
-        plot=ACCURACY,
-        grid=["head-lr=1e-4,2.5e-3"],
-        seeds=range(100, 105),
-    ),
-    "a5": Experiment(
-        "NextLat's dynamics model tracks a state for longer than the transformer that taught it",
-        "60 min",
-        rows={"NextLat": "nextlat", "NextLat, slow embeddings": "nextlat --embed-lr-scale 1"},
-        settings={"A5": "--data a5-4"},
-        columns=TRACKING,
-        plot=BY_POSITION,
-        seeds=range(300, 320),  # 100 to 109 took part in choosing the settings
-    ),
-    "a5-hilp": Experiment(
-        "HiLP's dynamics track it further than NextLat's do, given the same network for them",
-        "40 min",
-        rows={"NextLat": "nextlat", "NextLat, concat": "nextlat --combine concat", "HiLP": "hilp"},
-        settings={"A5": "--data a5-4"},
-        columns=TRACKING,
-        plot=BY_POSITION,
-        seeds=range(110, 115),
-    ),
-    "countdown": Experiment(
-        "NextLat solves more of Countdown than NTP",
-        "30 min",
-        rows={"NTP": "ntp", "NextLat": "nextlat"},
-        settings={"Countdown": "--data {countdown}"},
-        columns={"accuracy": SOLVED["accuracy"], "loss": (".3f", lambda run, _: run.last("val_loss"))},
-        plot=["accuracy", "loss"],
-        seeds=range(105, 110),  # 100 to 104 took part in choosing the default latent weight
-    ),
-    "siblings": Experiment(
-        "BoW's gain over NTP fades as components are added; RevLM's does not",
-        "20 min",
-        rows={"NTP": "ntp", "FSP-BoW": "fsp", "FSP-RevLM": "fsp --summary revlm", "BoW, plain sum": "fsp --plain-sum"},
-        settings={f"{K} components": f"--data siblings-{K}" for K in (2, 4, 8)},
-        columns={
-            "steps to 75% a component": (".0f", lambda run, _: coherent_at(run)),
-            "speed-up": (".2f", lambda run, base: coherent_at(base) / coherent_at(run)),
-            "accuracy": SOLVED["accuracy"],
-        },
-        plot=Curves("step", "fraction of coherent samples", ACCURACY.lines),
-        flags="--steps 300 --eval-every 10",
-        grid=["lr=1e-2,2e-2,4e-2,8e-2"],
-        tuned_by=coherent_at,  # the claims are about speed, and a low learning rate often ends highest
-        seeds=range(100, 105),
-        scaled={"flags": STAR_PAPERS},
-    ),
-    "text": Experiment(
-        "Looking ahead lowers bits per byte on code and prose",
-        "60 min",
-        rows={
-            "NTP": "ntp",
-            "MTP": "mtp",
-            "MTP-2": "mtp --future-tokens 2",  # one extra head: the baseline of NextLat's paper and of FSP's
-            "MTP-Skip": "mtp --variant skip",
-            "DeepSeek-MTP": "mtp --variant deepseek --future-tokens 2",
-            "NextLat": "nextlat",
-            "HiLP": "hilp",
-            "FSP-BoW": "fsp",
-            "FSP-RevLM": "fsp --summary revlm",
-            "NCP": "ncp",
-        },
-        settings={"code": CODE, "prose": PROSE},
-        columns=BITS,
-        plot=["bits per byte"],
-        flags=NARROW,
-        grid=RATES,
-        ranked_by=BPB,
-    ),
-    "little-text": Experiment(
-        "On many epochs of little text, looking ahead beats an NTP whose weight decay and steps are tuned too",
-        "45 min",
-        rows=SIX,
-        settings={"little text": "--data {little} --val-data {rest}"},
-        columns=BITS,
-        plot=["bits per byte"],
-        flags=NARROW,
-        grid=["weight-decay=0.5,1.5,4.5", "steps=300,600,1200"],
-    ),
-    "rollout": Experiment(
-        "HiLP's long rollouts err less than NextLat's; accepted tokens rank HiLP, NextLat, MTP",
-        "11 min after text",
-        rows={"NextLat": "nextlat", "HiLP": "hilp", "MTP": "mtp --future-tokens 5"},
-        settings={"code": CODE, "prose": PROSE},
-        columns={
-            "acceptance length, greedy": score("accepted_per_step", ".2f"),
-            ACCEPTED: score(KEYS[ACCEPTED], ".2f"),
-            "match, teacher-forced": score("avg_match", ".3f"),
-            MATCH: score(KEYS[MATCH], ".3f"),
-            ROLLOUT: listed(lambda run: run.scores().get("rollout_ce", []), 8),
-        },
-        plot=Curves(
-            "steps rolled out (teacher-forced)",
-            "excess cross-entropy, nats",
-            {"": lambda run: rolled_out(run.script.stem, run.scores(), "excess_ce")},
-        ),
-        flags=NARROW,
-        grid=RATES,
-    ),
-    "trade-off": Experiment(
-        "HiLP's upper level lowers the rollout's loss more cheaply than a larger weight on NextLat's own loss does",
-        "25 min",
-        rows=LATENT | UPPER,
-        settings={"code": CODE},
-        columns={
-            NEXT_TOKEN: (".4f", lambda run, _: run.last("val_loss")),
-            "4-step rollout loss": own(rollout_losses, "4-step rollout loss", ".3f"),
-            ROLLOUT: own(rollout_losses, ROLLOUT, ".3f"),
-            TRADED: (".3f", traded),
-        },
-        plot=[NEXT_TOKEN, ROLLOUT],
-        flags=SMALL,
-        seeds=range(400, 420),
-    ),
-    "probe": Experiment(
-        "NextLat's states tell most about later tokens",
-        "20 min",
-        rows=SIX,
-        settings={"code": CODE},
-        columns={f"probe loss, {k} ahead": listed(lambda run: run.probed().get("loss", []), k) for k in (1, 2, 4, 8)},
-        plot=[f"probe loss, {k} ahead" for k in (1, 2, 4, 8)],  # on one axis, the methods' curves overlap
-        flags=f"{NARROW} --lr 2.5e-2",  # the learning rate that `text` chooses for all six
-    ),
-    "topics": Experiment(
-        "On text with a slow hidden topic, HiLP's upper level and NCP's concepts keep track of it",
-        "8 min",
-        rows={"NTP": "ntp", "NextLat": "nextlat", "HiLP": "hilp", "NCP": "ncp", "NCP, α = 0": "ncp --alpha 0"},
-        settings={"topics": "--data {topics}"},
-        columns={
-            BPB: (".4f", BITS[BPB][1]),
-            TOPIC: own(TOPICS["measure"], "probe", ".1%"),
-            ROLLOUT: own(TOPICS["measure"], "rollout", ".3f"),
-            "codes, bits": own(TOPICS["measure"], "code_bits", ".2f"),
-            "codes − word, bits": own(TOPICS["measure"], "beyond_word", ".2f"),
-        },
-        plot=[TOPIC, ROLLOUT, "codes, bits"],
-        marks=dict(zip([TOPIC, "codes, bits"], TOPICS["references"]())),
-        flags=SMALL,
-        grid=["lr=6e-3,1.3e-2,2.5e-2"],
-        # Every setting ends at the same loss, so choosing by that would be choosing at random.
-        tuned_by=lambda run: -measured(TOPICS["measure"], run, "probe"),
-        seeds=range(100, 105),  # that rule was chosen on others
-    ),
-    "combine": Experiment(
-        "glu_cross beats concat in loss and in step time",
-        "5 min",
-        rows={"concat": "hilp --combine concat", "glu_cross": "hilp --combine glu_cross"},
-        settings={"code": CODE},
-        columns=BITS | STEP_MS,
-        plot=["bits per byte", "ms/step"],
-        flags=f"{NARROW} --steps 400",  # not text's runs, so that both rows are timed side by side
-        grid=RATES,
-    ),
-    "concepts": Experiment(
-        "NCP needs half of NTP's tokens, each of its parts helps, and it stacks with MTP",
-        "55 min",
-        rows=concept_rows(18, 22),  # at this width, the codebooks and links weigh as much as two more layers
-        scaled={"rows": concept_rows(17, 20)},
-        settings={"code": f"{CODE} --layers 16 --optimizer muon"},
-        columns=BITS
-        | {
-            ACCEPTED: score(KEYS[ACCEPTED], ".2f"),
-            "match, teacher-forced": score("avg_match", ".3f"),
-            "top logit": score("max_attention_logit", ".1f"),
-        },
-        plot=["bits per byte", "top logit"],
-        flags=SLIM,
-        grid=RATES,
-    ),
-    "adapt": Experiment(
-        "From prose to code, training only the codebooks forgets less, and runs faster, than LoRA or full tuning",
-        "10 min",
-        rows={"before": f"ncp {PROSE}"}
-        | {
-            label: f"ncp_ablations {CODE} --init-from {{baseline}} --adapt {label.lower()} --steps {{half}}"
-            for label in ("VQ", "LoRA", "full")
-        },
-        settings={"prose to code": ""},
-        columns={
-            "code, bits per byte": score("val_bpb", ".3f", "{code}"),
-            "prose, bits per byte": score("val_bpb", ".3f", "{prose}"),
-        }
-        | STEP_MS,
-        plot=["code, bits per byte", "prose, bits per byte", "ms/step"],
-        flags=NARROW,
-        grid=RATES,
-    ),
-}
-for name, experiment in EXPERIMENTS.items():
-    experiment.claims = CLAIMS[name]

@@ -22,6 +22,15 @@ class Curves:
 
 
 @dataclass
+class Against:
+    """One column against another. Rows whose labels differ only after their last comma are points of one line."""
+
+    x: str
+    y: str
+    paired: bool = False  # each seed's difference from the first row, and 95% intervals
+
+
+@dataclass
 class Claim:
     """That `row` has a lower (or higher) value in `column` than another row has, or than a number."""
 
@@ -63,12 +72,11 @@ class Published:
 
 @dataclass
 class Experiment:
-    claim: str
     cost: str  # on 2 cores
     rows: dict[str, str]  # a label, and a script with its flags; the first is the baseline, whose folder is {baseline}
     settings: dict[str, str]  # a label, and flags for every row; {code} and {prose} are the two corpora
     columns: dict[str, Column]
-    plot: list[str] | Curves  # the columns to draw, or curves
+    plot: list[str] | Curves | Against  # a list names columns, which get a dot for each seed
     marks: dict[str, dict[str, float]] = field(default_factory=dict)  # for a column's plot, named reference values
     flags: str = ""  # for every run, unless --size is given
     scaled: dict[str, Any] = field(default_factory=dict)  # the fields that a --size above tiny changes
@@ -76,7 +84,7 @@ class Experiment:
     grid: Sequence[str] = ()  # as --grid takes them: what each row is tuned over
     tuning_seeds: int = 1
     seeds: range = range(5)  # those that are reported; no default was chosen on them
-    claims: Sequence[Claim] = ()
+    claims: Sequence[Claim] = ()  # the main one first
     ranked_by: str | None = None  # a column by which each row is judged against the first
     shows_cost: bool = False  # whether its table has each run's tokens and FLOPs
     tuned_by: Callable[[Trial], float] | None = None  # what tuning makes least; unset: the last validation

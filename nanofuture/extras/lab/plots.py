@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from nanofuture.base.console import printable
-from nanofuture.extras.lab.experiment import Curves, Experiment
+from nanofuture.extras.lab.experiment import Against, Curves, Experiment
+from nanofuture.extras.lab.intervals import paired_difference
 from nanofuture.extras.lab.report import Row, figure, style
 from nanofuture.extras.lab.results import LABELS, against_baseline
 from nanofuture.extras.lab.trial import HIGHER_IS_BETTER
@@ -24,7 +25,9 @@ def draw(experiment: Experiment, results: list[Row], path: Path, order: Sequence
     settings = {result["setting"]: [r for r in results if r["setting"] == result["setting"]] for result in results}
     scripts = {result["row"]: Path(shlex.split(result["command"])[0]).stem for result in results}
     styles = dict(zip(scripts, style(list(scripts.values()), order)))
-    if not isinstance(experiment.plot, Curves):
+    if isinstance(experiment.plot, Against):
+        _draw_against(experiment.plot, results, styles, path)
+    elif isinstance(experiment.plot, list):
         _draw_seeds(experiment, experiment.plot, settings, styles, path, dpi)
     elif experiment.plot.by_method:
         _draw_by_method(experiment.plot, results, styles, path)
@@ -42,6 +45,23 @@ def draw_runs(
                 known = [point for point in points if y in point]
                 ax.plot([p[x] for p in known], [p[y] for p in known], marker=".", label=label, **look)
             ax.set(xlabel=x, title=LABELS.get(y, y))
+
+
+def _draw_against(plot: Against, results: list[Row], styles: Styles, path: Path) -> None:
+    lines: dict[str, list[Row]] = {}
+    for result in results:
+        lines.setdefault(result["row"].rpartition(", ")[0], []).append(result)
+    with figure(path, legend=True) as axes:
+        for ax, (name, rows) in itertools.product(axes, [line for line in lines.items() if len(line[1]) > 1]):
+            look, xy = styles[rows[0]["row"]], np.array([[row[key] for row in rows] for key in (plot.x, plot.y)])
+            if plot.paired:
+                xy = xy - np.array([[results[0][plot.x]], [results[0][plot.y]]])  # (2, rows, seeds)
+                reach = [[paired_difference(seeds - seeds.mean(), 0 * seeds).high for seeds in axis] for axis in xy]
+                ax.errorbar(*xy.mean(2), xerr=reach[0], yerr=reach[1], fmt="none", color=look["color"], linewidth=1)
+            ax.scatter(*xy, s=12, color=look["color"], alpha=0.3, linewidth=0)
+            ax.plot(*xy.mean(2), marker="o", label=name, **look)
+            ax.set(xlabel=plot.x, ylabel=plot.y, title=f"each seed, less {results[0]['row']}" if plot.paired else "")
+            ax.locator_params(axis="x", integer=True)
 
 
 def _draw_by_method(plot: Curves, results: list[Row], styles: Styles, path: Path) -> None:

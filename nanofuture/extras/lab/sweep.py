@@ -30,7 +30,6 @@ def as_experiment(
     Config.require(rows, 'name the methods, the baseline first: reproduce.py sweep ntp "mine.py --weight 0.1"')
     labels = [row if row not in rows[:i] else f"{row} ({rows[:i].count(row) + 1})" for i, row in enumerate(rows)]
     return Experiment(
-        claim="",
         cost="",
         rows=dict(zip(labels, rows)),
         settings={"": ""},
