@@ -30,8 +30,8 @@ u together, to put that look-ahead to use. Afterwards the backbone works alone.
     E_t           the mean over positions
     B, T, D       sequences in a batch, positions in one, and the model's width; V is the vocabulary's size
 
-Our reading: the paper's equations let both (D) and (E) reach the backbone, and its appendix lets neither. We let (D)
-through, and detach h in (E), which its equation does not. The paper does not describe SWA's inside, so that is ours.
+Our reading: the paper's equations and algorithm let (D) and (E) reach the backbone, but its appendix lists the backbone
+under neither. We let (D) through, and detach h in (E). The paper does not describe SWA's inside, so that is ours.
 """
 
 from __future__ import annotations

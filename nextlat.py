@@ -137,8 +137,8 @@ class MLPDynamics(nn.Module):
 def kl_divergence(logits: Tensor, logits_hat: Tensor) -> Tensor:
     """Eq. C at n positions, (n,), from the head's logits for the true and for the predicted states, each (n, V).
 
-    Eq. B weighs every channel of a state alike, but the head reads some directions far more than others. So a small
-    SmoothL1 can still hide a different next token. The KL weighs each error by what it does to that prediction.
+    Eq. B weighs every channel of a state alike, but the head reads some directions far more than others. The KL weighs
+    each error by what it does to the next token. It is this loss, and not Eq. B, that solves path-star (`star-kl`).
     """
     sg_logits = logits.detach()  # or the true state could meet the KL by moving towards its prediction
     # The two softmaxes are written out, as p = exp(a) / Z_p and q = exp(b) / Z_q, which compiles to half the work.

@@ -80,15 +80,10 @@ def flops_a_token(cls: type[nf.Objective], cfg: nf.Config) -> float:
 
 def at_size(experiment: Experiment, size: str | None) -> Experiment:
     if size is None:
-        return experiment
+        return replace(experiment)  # a copy, which the other flags may change
     changes: dict[str, Any] = {} if size == "tiny" else {"grid": ()} | experiment.scaled
     scaled = replace(replace(experiment, flags=""), **changes)
     return replace(scaled, flags=f"--size {size} {scaled.flags}")
-
-
-def seeds_of(experiment: Experiment, args: argparse.Namespace) -> range:
-    first = experiment.seeds.start
-    return experiment.seeds if args.seeds is None else range(first, first + args.seeds)
 
 
 def schedule_of(experiment: Experiment, args: argparse.Namespace, typed: list[str]) -> Schedule:
@@ -97,7 +92,9 @@ def schedule_of(experiment: Experiment, args: argparse.Namespace, typed: list[st
         kind = pick_device(device).type
         every_gpu = torch.cuda.device_count() if kind == "cuda" and device in (None, "cuda") else 1
         args.jobs = torch.get_num_threads() if kind == "cpu" else every_gpu
-    counts = len(seeds_of(experiment, args)), args.jobs, experiment.tuning_seeds
+    if args.seeds is not None:
+        experiment.seeds = range(experiment.seeds.start, experiment.seeds.start + args.seeds)
+    counts = len(experiment.seeds), args.jobs, experiment.tuning_seeds
     nf.Config.require(min(counts) >= 1, "--seeds, --tuning-seeds and --jobs must be at least 1")
     return Schedule(experiment, typed, args.out, args.jobs, corpora(experiment, args), flops_a_token)
 
@@ -121,8 +118,7 @@ def corpora(experiment: Experiment, args: argparse.Namespace) -> dict[str, str]:
             given = args.out / f"{name}.txt"
             args.out.mkdir(parents=True, exist_ok=True)
             write_atomically(given, lambda file: file.write("\n\n".join(texts[name]()).encode()))  # noqa: B023
-        names[f"{{{name}}}"] = data = str(given or places[name])
-        fingerprint(data)  # bad data is refused before anything trains
+        names[f"{{{name}}}"] = str(given or places[name])
     return names
 
 
@@ -132,16 +128,14 @@ def reproduce(args: argparse.Namespace, typed: list[str]) -> None:
     varied |= {word for row in experiment.rows.values() for word in row.split()}
     if refused := sorted(varied & set(map(spelled, flags)) - {"--steps"}):
         raise nf.UserError(f"{args.name} sets {refused[0]} itself; see --help for --seeds, --code and --prose")
-    if "--adapt lora" in str(experiment.rows):
-        need("eval", "peft")
     if args.grid:
-        experiment = replace(experiment, grid=args.grid)
+        experiment.grid = args.grid
         refuse_both(flags, args.grid)
-    schedule, seeds = schedule_of(experiment, args, typed), seeds_of(experiment, args)
-    schedule.announce(seeds)
+    schedule = schedule_of(experiment, args, typed)
+    schedule.announce(experiment.seeds)
     if args.dry_run:
         return
-    results = schedule.carry_out(seeds)
+    results = schedule.carry_out(experiment.seeds)
     text, stem = tabulate(experiment, results), args.out / "-".join(filter(None, [args.name, args.size]))
     if judged := verdicts(experiment, results):
         text += "\n\n" + table(judged, VERDICTS)
@@ -179,14 +173,14 @@ def run_sweep(argv: list[str]) -> None:
 
     experiment = sweep.as_experiment(args.rows, args.grid, args.equal, args.tuning_seeds)
     with contextlib.redirect_stdout(sys.stderr):  # a script may print as it is imported and metered
-        schedule, seeds = schedule_of(experiment, args, as_words(vars(flags))), seeds_of(experiment, args)
+        schedule = schedule_of(experiment, args, as_words(vars(flags)))
         sweep.check(schedule)
-        schedule.announce(seeds)
-        if len(seeds) < 2:
+        schedule.announce(experiment.seeds)
+        if len(experiment.seeds) < 2:
             nf.notice("one seed gives no interval, so every verdict will be: within noise")
         if args.dry_run:
             return
-        results = schedule.carry_out(seeds)
+        results = schedule.carry_out(experiment.seeds)
     text, findings = sweep.markdown(experiment, results), as_json(sweep.findings(experiment, results))
     (args.out / "sweep.md").write_text(text + "\n", encoding="utf-8")
     (args.out / "sweep.json").write_text(findings)

@@ -13,12 +13,6 @@ from nanofuture.extras.lab.plots import draw
 from nanofuture.extras.lab.report import Row, table
 from nanofuture.extras.lab.results import VERDICTS, tabulate, verdicts
 
-INTRODUCTION = """# Every experiment's table
-
-`python reproduce.py publish` writes this page from [the data file](metrics.jsonl).
-[The results](../results.md) explain each experiment. ± is the standard deviation over seeds.
-In a plot of dots, each is a seed, and the bar is their mean."""
-
 # The claims on the results page itself: an experiment, the start of a claim, and a sentence for its two means.
 HEADLINES = [
     ("star", "NextLat beats", "NextLat solves {} of the puzzles, and NTP {}."),
@@ -29,7 +23,7 @@ HEADLINES = [
     ("countdown", "NextLat beats", "NextLat solves {}, and NTP {}."),
     ("siblings", "FSP-RevLM finds siblings sooner than NTP, with 8", "FSP takes {} steps, and NTP {}."),
     ("text", "NextLat has a lower", "NextLat ends at {} bits per byte, and MTP at {}."),
-    ("rollout", "NextLat has more", "NextLat's acceptance length is {}, and MTP's {}."),
+    ("rollout", "NextLat has more", "NextLat's acceptance length is {}, and MTP-5's {}."),
     ("rollout", "HiLP has more tokens accepted than NextLat", "HiLP's is {}, and NextLat's {}."),
     ("rollout", "HiLP's long rollouts", "After 8 steps HiLP's loss is {} nats, and NextLat's {}."),
     ("text", "NCP has", "NCP ends at {} bits per byte, and NTP at {}."),
@@ -69,8 +63,9 @@ def filled(text: str, experiments: dict[str, Experiment], results: dict[str, lis
     return f"{before}{start}{_compact(table(judged, columns))}\n{end}{after}"
 
 
-def every_table(experiments: dict[str, Experiment], results: dict[str, list[Row]]) -> str:
-    parts = [INTRODUCTION]
+def every_table(text: str, experiments: dict[str, Experiment], results: dict[str, list[Row]]) -> str:
+    """The page of tables, with all but its introduction written afresh."""
+    parts = [text.partition("\n\n## ")[0]]
     for name in filter(results.__contains__, experiments):
         picture = f"![The plot of {name}, with every seed]({name}.png)"
         judged = table(verdicts(experiments[name], results[name]), VERDICTS)
@@ -92,8 +87,8 @@ def publish(experiments: dict[str, Experiment], names: list[str], out: Path, pag
             lines.append(json.dumps({"experiment": name} | row, separators=(",", ":")))
     data.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
     results = read(page)
-    page.write_text(filled(page.read_text(encoding="utf-8"), experiments, results), encoding="utf-8")
-    data.with_name("README.md").write_text(every_table(experiments, results), encoding="utf-8")
+    for path, rewrite in [(page, filled), (data.with_name("README.md"), every_table)]:
+        path.write_text(rewrite(path.read_text(encoding="utf-8"), experiments, results), encoding="utf-8")
     notice(f"wrote {data} and {page}")
     for name in names or results:
         draw(experiments[name], results[name], data.with_name(f"{name}.png"), order)

@@ -4,7 +4,6 @@ import functools
 import math
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +12,7 @@ import topics
 import nanofuture as nf
 from nanofuture.extras.lab.experiment import Against, Claim, Column, Curves, Experiment, Published
 from nanofuture.extras.lab.trial import Trial
-from nanofuture.infer.validation import draft_on_real_text, validate
+from nanofuture.infer.validation import validate
 from nanofuture.training.scripts import objective_in
 from nanofuture.training.settings import corpus_of
 
@@ -22,7 +21,6 @@ CODE, PROSE = "--data {code}", "--data {prose}"
 NARROW = "--width 64 --ffn 192 --steps 500 --eval-every 0"
 AS_TUNED = f"{NARROW} --lr 2.5e-2"  # the learning rate that `text` chooses for all six
 SMALL = "--layers 2 --width 64 --ffn 192 --seq-len 64 --batch-size 16 --steps 300 --eval-every 0"  # as in the lessons
-SLIM = "--width 32 --ffn 96 --heads 2 --seq-len 64 --steps 400 --eval-every 0"
 STAR_PAPERS = "--layers 12 --width 384 --ffn 1024 --heads 6 --kv-heads 6 --batch-size 512 --steps 20000"
 ONE_AT_A_TIME = threading.Lock()  # runs are scored as they finish, each in its own thread
 Measure = Callable[[Any], dict[str, float]]  # metrics, from a trained model
@@ -51,28 +49,16 @@ def own(measure: Measure, key: str, form: str) -> Column:
     return form, lambda run, _: measured(measure, run, key)
 
 
-def rollout_losses(model: Any) -> dict[str, float]:
-    losses: Any = draft_on_real_text(model, corpus_of(model.cfg), model.cfg.eval_tokens)["rollout_ce"]
-    return {f"{steps}-step rollout loss": loss for steps, loss in enumerate(losses, 1)}
-
-
-def traded(run: Trial, _: Trial) -> float:
-    """A sum that hardly changes along NextLat's curve, whose slope was -6.4 on other seeds."""
-    return measured(rollout_losses, run, ROLLOUT) + 6.4 * run.last("val_loss")
-
-
 def swapped_concepts(model: Any) -> dict[str, float]:
     """How far NCP's validation loss rises when all that its decoder reads from the concept module is replaced."""
 
     def loss(change: Callable[[Any], Any]) -> float:
-        with ExitStack() as hooks:
-            hooks.enter_context(model.lm.quantiser.register_forward_hook(lambda _, __, c_hat: change(c_hat)))
-            # The decoder also reads that module's blocks, through each link's second CRC.
-            for crc in (link.crcs[1] for link in model.lm.decoder_links if link.crcs):
-                hooks.enter_context(crc.register_forward_pre_hook(lambda _, x: (x[0], [change(v) for v in x[1]])))
-            return validate(model, corpus_of(model.cfg), model.cfg.eval_tokens)["val_loss"]
+        model.lm.quantiser.register_forward_hook(lambda _, __, c_hat: change(c_hat))
+        for link in model.lm.decoder_links[1:]:  # its second CRC reads that module's blocks
+            link.crcs[1].register_forward_pre_hook(lambda _, x: (x[0], [change(v) for v in x[1]]))
+        return validate(model, corpus_of(model.cfg), model.cfg.eval_tokens)["val_loss"]
 
-    as_trained = loss(lambda v: v)
+    as_trained = loss(lambda v: v)  # the hooks stay on the model, so this comes first, and the zeros last
     return {SWAPPED: loss(lambda v: v.roll(len(v) // 2, 0)) - as_trained, ZEROED: loss(lambda v: 0 * v) - as_trained}
 
 
@@ -133,11 +119,11 @@ BY_POSITION = Curves(
     by_method=True,
 )
 BPB, ACCEPTED, MATCH = "bits per byte", "acceptance length, sampled", "match, own drafts"
-KEYS = {ACCEPTED: "accepted_per_step_sampled", MATCH: "own_avg_match"}  # the metrics that we take for the HiLP paper's
+SAMPLED = score("accepted_per_step_sampled", ".2f")
 FIGURE_3 = {"future cross-entropy, nats": "rollout_ce", "excess cross-entropy, nats": "excess_ce"}
 
 # fmt: off
-DRAFTING = {KEYS[ACCEPTED]: ("Avg Acc. Tok.", ".2f"), KEYS[MATCH]: ("Avg match", ".3f")}
+DRAFTING = {"accepted_per_step_sampled": ("Avg Acc. Tok.", ".2f"), "own_avg_match": ("Avg match", ".3f")}
 DRAFTING |= {f"match_{K}": (f"K={K}", ".3f") for K in range(1, 9)}
 TRAINING = {
     "parameters": ("# Params", ".3g"), "inference_parameters": ("Inf. Params", ".3g"), "step_ms": ("Step (ms)", ",.0f"),
@@ -170,23 +156,11 @@ HILP_TABLES = {  # by their numbers in arXiv 2608.05806
 # fmt: on
 
 
-def solves(row: str, published: str) -> Claim:
-    return Claim(f"{row} beats NTP on path-star", published, "accuracy", row, ">", "NTP")
-
-
 def on_both(text: str, published: str, column: str, row: str, direction: Literal["<", ">"], than: str) -> list[Claim]:
     return [
         Claim(f"{text}, on {corpus}", published, column, (corpus, row), direction, (corpus, than))
         for corpus in ("code", "prose")
     ]
-
-
-def drafts_better(column: str, row: str, than: str) -> list[Claim]:
-    text = f"{row} has more tokens accepted than {than} when sampling"
-    if column == MATCH:
-        text = f"{row}'s drafts match more than {than}'s"
-    code, web = (HILP_TABLES[number].versus(row, than.removesuffix("-5"), KEYS[column]) for number in (2, 3))
-    return on_both(text, f"{code} on code, {web} on web text", column, row, ">", than)
 
 
 def sooner(row: str, K: int, published: str) -> Claim:
@@ -200,10 +174,8 @@ SWAPPED, ZEROED = "nats added by another sequence's concepts", "nats added by ze
 CONFOUNDED, UNLEARNED = "one tuning seed chose unequal learning rates", "it learned almost nothing"
 LATENT = {f"NextLat, latent weight {weight}": f"nextlat --latent-weight {weight}" for weight in (0.42, 0.84, 1.68)}
 UPPER = {f"HiLP, upper weight {w}": f"hilp --latent-weight 0.42 --upper-weight {w}" for w in (0.042, 0.42, 1)}
-ROLLOUTS: dict[str, Column] = {
-    NEXT_TOKEN: (".4f", lambda run, _: run.last("val_loss")),
-    ROLLOUT: own(rollout_losses, ROLLOUT, ".3f"),
-}
+AFTER_8 = listed(lambda run: run.scores().get("rollout_ce", []), 8)
+LOSSES: dict[str, Column] = {NEXT_TOKEN: (".4f", lambda run, _: run.last("val_loss")), ROLLOUT: AFTER_8}
 WITHOUT = {"no KL": "nextlat --kl-weight 0", "no SmoothL1": "nextlat --latent-weight 0"}
 DEPTHS = {f"{name}, depth {d}": f"{SIX[name]} --horizon {d}" for d in (1, 2, 3, 4) for name in ("NextLat", "HiLP")}
 TOPIC_MARKS, CODE_MARKS = topics.references()
@@ -211,7 +183,7 @@ TOPIC_MARKS, CODE_MARKS = topics.references()
 # What the experiments of each kind share, unless one says otherwise.
 on_star = functools.partial(Experiment, columns=SOLVED, plot=ACCURACY, seeds=range(100, 105))
 on_a5 = functools.partial(Experiment, settings={"A5": "--data a5-4"}, columns=TRACKING, plot=BY_POSITION)
-on_text = functools.partial(Experiment, settings={"code": CODE}, columns=BITS, plot=[BPB], flags=NARROW)
+on_text = functools.partial(Experiment, settings={"code": CODE}, columns=BITS, flags=NARROW)
 tuned_on_text = functools.partial(on_text, grid=["lr=1.3e-2,2.5e-2,5e-2"])
 
 EXPERIMENTS: dict[str, Experiment] = {}
@@ -227,8 +199,8 @@ EXPERIMENTS["star"] = on_star(
         "settings": {f"G({d},{n})": f"--data star-{d}-{n}" for d, n in [(2, 6), (2, 8), (5, 5)]},
     },
     claims=[
-        solves("NextLat", "about 100% on G(5,5)"),
-        solves("FSP-BoW", "100% on G(2,6) and G(2,8)"),
+        Claim("NextLat beats NTP on path-star", "about 100% on G(5,5)", "accuracy", "NextLat", ">", "NTP"),
+        Claim("FSP-BoW beats NTP on path-star", "100% on G(2,6) and G(2,8)", "accuracy", "FSP-BoW", ">", "NTP"),
         Claim("NTP does not solve path-star", "at chance on G(5,5)", "accuracy", "NTP", "<", 0.95),
     ],
 )
@@ -267,13 +239,12 @@ EXPERIMENTS["star-depth"] = on_star(
     rows=DEPTHS | {f"NextLat, depth 4, {name}": f"{row} --horizon 4" for name, row in WITHOUT.items()},
     settings={"G(2,6)": "--data star-2-6-edges"},
     columns=SOLVED | {"depth": (".0f", lambda run, _: vars(run.cfg)["horizon"])},
-    plot=Against("depth", "accuracy"),
+    plot=Against("depth", "accuracy", ["NextLat", "HiLP"]),
     seeds=range(200, 206),
     claims=[
         Claim("HiLP's upper level looks far ahead without a long rollout", "its motive; not tested on path-star",
               "accuracy", "HiLP, depth 1", ">", "NextLat, depth 1"),
         Claim("It helps at depth 2", OURS, "accuracy", "HiLP, depth 2", ">", "NextLat, depth 2"),
-        Claim("It helps at depth 3", OURS, "accuracy", "HiLP, depth 3", ">", "NextLat, depth 3"),
         Claim("A deeper rollout helps NextLat", OURS, "accuracy", "NextLat, depth 4", ">", "NextLat, depth 1"),
         Claim("It needs its KL for that", OURS, "accuracy", "NextLat, depth 4", ">", "NextLat, depth 4, no KL"),
         Claim("It needs its SmoothL1", OURS, "accuracy", "NextLat, depth 4", ">", "NextLat, depth 4, no SmoothL1"),
@@ -314,7 +285,6 @@ EXPERIMENTS["countdown"] = Experiment(
     rows={"NTP": "ntp", "NextLat": "nextlat"},
     settings={"Countdown": "--data {countdown}"},
     columns={"accuracy": SOLVED["accuracy"], "loss": (".3f", lambda run, _: run.last("val_loss"))},
-    plot=["accuracy", "loss"],
     seeds=range(105, 110),  # 100 to 104 took part in choosing the default latent weight
     claims=[Claim("NextLat beats NTP on Countdown", "54.8% vs. 33.1%", "accuracy", "NextLat", ">", "NTP")],
 )
@@ -343,19 +313,14 @@ EXPERIMENTS["siblings"] = Experiment(
 )
 EXPERIMENTS["text"] = tuned_on_text(
     "60 min",
-    rows={
-        "NTP": "ntp",
-        "MTP": "mtp",
+    rows=SIX | {
         "MTP-2": "mtp --future-tokens 2",  # one extra head: the baseline of NextLat's paper and of FSP's
         "MTP-Skip": "mtp --variant skip",
         "DeepSeek-MTP": "mtp --variant deepseek --future-tokens 2",
-        "NextLat": "nextlat",
-        "HiLP": "hilp",
-        "FSP-BoW": "fsp",
         "FSP-RevLM": "fsp --summary revlm",
-        "NCP": "ncp",
     },
     settings={"code": CODE, "prose": PROSE},
+    plot=[BPB],
     ranked_by=BPB,
     claims=[
         *on_both("NCP has a lower loss than NTP", "0.091 nats lower", BPB, "NCP", "<", "NTP"),
@@ -367,6 +332,7 @@ EXPERIMENTS["little-text"] = on_text(
     "45 min",
     rows=SIX,
     settings={"little text": "--data {little} --val-data {rest}"},
+    plot=[BPB],
     grid=["weight-decay=0.5,1.5,4.5", "steps=300,600,1200"],
     claims=[
         Claim(f"{row} has a lower loss than NTP, on little text", OURS, BPB, row, "<", "NTP")
@@ -379,10 +345,9 @@ EXPERIMENTS["rollout"] = tuned_on_text(
     settings={"code": CODE, "prose": PROSE},
     columns={
         "acceptance length, greedy": score("accepted_per_step", ".2f"),
-        ACCEPTED: score(KEYS[ACCEPTED], ".2f"),
-        "match, teacher-forced": score("avg_match", ".3f"),
-        MATCH: score(KEYS[MATCH], ".3f"),
-        ROLLOUT: listed(lambda run: run.scores().get("rollout_ce", []), 8),
+        ACCEPTED: SAMPLED,
+        MATCH: score("own_avg_match", ".3f"),
+        ROLLOUT: AFTER_8,
     },
     plot=Curves(
         "steps rolled out (teacher-forced)",
@@ -390,20 +355,26 @@ EXPERIMENTS["rollout"] = tuned_on_text(
         {"": lambda run: rolled_out(run.script.stem, run.scores(), "excess_ce")},
     ),
     claims=[
-        *drafts_better(ACCEPTED, "HiLP", "NextLat"),
-        *drafts_better(ACCEPTED, "HiLP", "MTP-5"),
-        *drafts_better(MATCH, "HiLP", "NextLat"),
-        *drafts_better(MATCH, "HiLP", "MTP-5"),
-        *drafts_better(ACCEPTED, "NextLat", "MTP-5"),
+        *on_both("HiLP has more tokens accepted than NextLat", "3.41 vs. 3.26 on code, 2.59 vs. 2.57 on web text",
+                 ACCEPTED, "HiLP", ">", "NextLat"),
+        *on_both("HiLP has more tokens accepted than MTP-5", "3.41 vs. 2.57 on code, 2.59 vs. 2.11 on web text",
+                 ACCEPTED, "HiLP", ">", "MTP-5"),
+        *on_both("NextLat has more tokens accepted than MTP-5", "3.26 vs. 2.57 on code, 2.57 vs. 2.11 on web text",
+                 ACCEPTED, "NextLat", ">", "MTP-5"),
+        *on_both("HiLP's drafts match more than NextLat's", "0.592 vs. 0.580 on code, 0.491 vs. 0.483 on web text",
+                 MATCH, "HiLP", ">", "NextLat"),
+        *on_both("HiLP's drafts match more than MTP-5's", "0.592 vs. 0.545 on code, 0.491 vs. 0.162 on web text",
+                 MATCH, "HiLP", ">", "MTP-5"),
         *on_both("HiLP's long rollouts err less than NextLat's", "lower curves, in figure 3",
                  ROLLOUT, "HiLP", "<", "NextLat"),
     ],
 )
 EXPERIMENTS["trade-off"] = on_text(
-    "25 min",
+    "30 min",
     rows=LATENT | UPPER,
-    columns=ROLLOUTS | {TRADED: (".3f", traded)},
-    plot=Against(NEXT_TOKEN, ROLLOUT, paired=True),
+    # On other seeds, NextLat's curve had a slope of -6.4. So this sum hardly changes along it, and is lower below it.
+    columns=LOSSES | {TRADED: (".3f", lambda run, base: AFTER_8[1](run, base) + 6.4 * run.last("val_loss"))},
+    plot=Against(NEXT_TOKEN, ROLLOUT, ["NextLat", "HiLP"], paired=True),
     flags=SMALL,
     seeds=range(400, 420),
     ranked_by=ROLLOUT,
@@ -417,8 +388,7 @@ EXPERIMENTS["trade-off"] = on_text(
 EXPERIMENTS["upper-weight"] = on_text(
     "8 min",
     rows={"D / 1536": "hilp --upper-weight 0.0833", "1": "hilp --upper-weight 1"},
-    columns=ROLLOUTS,
-    plot=[*ROLLOUTS],
+    columns=LOSSES,
     flags="--eval-every 0",
     seeds=range(400, 406),
     claims=[
@@ -430,7 +400,6 @@ EXPERIMENTS["probe"] = on_text(
     "20 min",
     rows=SIX,
     columns={f"probe loss, {k} ahead": listed(lambda run: run.probed().get("loss", []), k) for k in (1, 2, 4, 8)},
-    plot=[f"probe loss, {k} ahead" for k in (1, 2, 4, 8)],  # on one axis, the methods' curves overlap
     flags=AS_TUNED,
     claims=[
         Claim("NextLat's states tell more than NTP's about the token 4 ahead", "lower curves, up to 20 ahead",
@@ -468,8 +437,7 @@ EXPERIMENTS["topics"] = Experiment(
 EXPERIMENTS["combine"] = tuned_on_text(
     "5 min",
     rows={"concat": "hilp --combine concat", "glu_cross": "hilp --combine glu_cross"},
-    columns=BITS | STEP_MS,
-    plot=[BPB, "ms/step"],
+    columns={BPB: BITS[BPB]} | STEP_MS,
     flags=f"{NARROW} --steps 400",  # not text's runs, so that both rows are timed side by side
     claims=[
         Claim("HiLP's glu_cross has a lower loss than concat", "3.942 vs. 4.113", BPB, "glu_cross", "<", "concat"),
@@ -481,13 +449,9 @@ EXPERIMENTS["concepts"] = tuned_on_text(
     rows=concept_rows(18, 22),  # at this width, the codebooks and links weigh as much as two more layers
     scaled={"rows": concept_rows(17, 20)},
     settings={"code": f"{CODE} --layers 16 --optimizer muon"},
-    columns=BITS | {
-        ACCEPTED: score(KEYS[ACCEPTED], ".2f"),
-        "match, teacher-forced": score("avg_match", ".3f"),
-        "top logit": score("max_attention_logit", ".1f"),
-    },
+    columns=BITS | {ACCEPTED: SAMPLED, "top logit": score("max_attention_logit", ".1f")},
     plot=[BPB, "top logit"],
-    flags=SLIM,
+    flags="--width 32 --ffn 96 --heads 2 --seq-len 64 --steps 400 --eval-every 0",
     claims=[
         Claim("NCP reaches NTP's loss on half the tokens", "51.3% of them", BPB, "NCP, half the tokens", "<", "NTP"),
         Claim("NCP beats the compute-matched baseline", "a lower loss", BPB, "NCP", "<", "NTP, compute-matched"),
@@ -506,8 +470,7 @@ EXPERIMENTS["concepts"] = tuned_on_text(
 EXPERIMENTS["concept-swap"] = on_text(
     "3 min",
     rows={"NCP": "ncp"},
-    columns={BPB: BITS[BPB]} | {key: own(swapped_concepts, key, ".4f") for key in (SWAPPED, ZEROED)},
-    plot=[SWAPPED, ZEROED],
+    columns={key: own(swapped_concepts, key, ".4f") for key in (SWAPPED, ZEROED)},
     flags=AS_TUNED,
     claims=[
         Claim("NCP's decoder uses what the predicted concept says", OURS, SWAPPED, "NCP", ">", 0.0),
@@ -522,7 +485,6 @@ EXPERIMENTS["adapt"] = tuned_on_text(
     },
     settings={"prose to code": ""},
     columns={f"{name}, {BPB}": score("val_bpb", ".3f", f"{{{name}}}") for name in ("code", "prose")} | STEP_MS,
-    plot=["code, bits per byte", "prose, bits per byte", "ms/step"],
     claims=[
         Claim("Adapting NCP's codebooks forgets less than LoRA", "general scores move by +0.03 to +0.39 vs. −0.42",
               "prose, bits per byte", "VQ", "<", "LoRA", UNLEARNED),

@@ -9,7 +9,6 @@ and next-token prediction is free to forget it at the others. `reproduce.py topi
 """
 
 import math
-import sys
 from typing import Any
 
 import numpy as np
@@ -100,9 +99,8 @@ def measure(model: Any, B: int = 1024) -> dict[str, float]:
         _, c, _ = model.lm.states_and_concepts(tokens)
         codes = torch.cat([model.lm.quantiser.distances(part).argmin(-1) for part in c.split(64)])  # (B, T / 4, S)
         found["code_bits"] = max(information(code, topics) for code in codes.unbind(-1))
-        found["beyond_word"] = found["code_bits"] - information(torch.from_numpy(words), topics)
     return found
 
 
 if __name__ == "__main__":
-    sys.stdout.write(text())
+    print(text(), end="")

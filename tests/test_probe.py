@@ -1,10 +1,8 @@
 """Linear probes, on states whose contents are known."""
 
-import itertools
 import json
 import math
 
-import claims
 import numpy as np
 import pytest
 import topics
@@ -74,25 +72,3 @@ def test_the_topics_measures_read_the_right_positions(monkeypatch):
     model.draft = lambda _, ahead: (F.one_hot(ahead(k + 1), 257).float() for k in range(1, 9))  # it cheats
     found = topics.measure(model, 64)
     assert found["probe"] == 1 and found["rollout"] < 1e-6
-
-
-def test_the_path_probes_read_the_right_nodes_at_the_end_of_the_prompt(monkeypatch):
-    model = build(NTP, torch.float32, data="star-2-6-edges", vocab_size=124, seq_len=20)
-    edges = list(itertools.permutations(range(11), 2))  # tokens 13 and up, after 11 nodes, `/` and `=`
-
-    def solved(x):
-        """The last state holds the arm, and then the goal's neighbour."""
-        h = torch.zeros(*x.shape, 22)
-        for row, (*graph, _, _, goal, _) in enumerate(x.tolist()):
-            parent = {child: node for node, child in (edges[token - 13] for token in graph)}
-            arm = parent[parent[parent[parent[goal]]]]
-            h[row, -1, [arm, 11 + parent[goal]]] = 1
-        return h
-
-    monkeypatch.setattr(model.lm, "states", lambda x: {"h": solved(x)[..., :11]})
-    found = claims.path_probes(model)
-    assert found["arm from h"] == 1 and found["goal's neighbour from h"] < 0.15
-    monkeypatch.setattr(model.lm, "states", lambda x: {"h": solved(x)})
-    model.swa = lambda h: h[..., 11:]
-    found = claims.path_probes(model)
-    assert found["goal's neighbour from u"] == 1 and found["arm from u"] < 0.15

@@ -8,6 +8,7 @@ import json
 import math
 import runpy
 import shutil
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import claims
 import pytest
+import torch
+import torch.nn.functional as F
 from methods import OBJECTIVES, SHAPE, argv, needs_packages, train
 
 import nanofuture as nf
@@ -201,6 +205,55 @@ def test_the_recommended_tasks_are_scored_by_their_choices():
     assert {kinds[name] for name in names} == {"multiple_choice"}
 
 
+def test_swapped_concepts_replace_all_that_the_decoder_gets_from_the_concept_module(text, tmp_path, monkeypatch):
+    model = train(OBJECTIVES["ncp"], text, tmp_path / "ncp", steps=30, eval_tokens=256, micro_batch=16)
+    (batch,) = corpus_of(model.cfg).validation(model.cfg, 256)
+    chunks = sys.modules[type(model).__module__].Chunks
+    spread = chunks.spread  # every route from the concept module to the decoder goes through it
+
+    @torch.no_grad()
+    def loss(change):
+        with monkeypatch.context() as patch:
+            patch.setattr(chunks, "spread", lambda *args: change(spread(*args)))
+            return F.cross_entropy(model.lm(batch.inputs)[batch.valid(1)], batch.ahead(1)[batch.valid(1)]).item()
+
+    own, other, zeros = loss(lambda v: v), loss(lambda v: torch.cat(v.chunk(2)[::-1])), loss(torch.zeros_like)
+    assert min(abs(other - own), abs(zeros - own), abs(zeros - other)) > 1e-4
+    assert list(claims.swapped_concepts(model).values()) == pytest.approx([other - own, zeros - own], abs=1e-5)
+
+
+@needs_packages("matplotlib")
+def test_a_trade_off_is_drawn_as_paired_differences_with_a_line_for_each_method(tmp_path, monkeypatch):
+    drawn, experiment = [], reproduce.EXPERIMENTS["trade-off"]
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, *_, **__: drawn.extend(self.axes))
+    results = [
+        {"setting": "code", "row": row, "command": command}
+        | {claims.NEXT_TOKEN: [1.0 + i, 5.0 + i, 9.0 + i], claims.ROLLOUT: [7.0 - i, 2.0 - 2 * i, 4.0 - 3 * i]}
+        for i, (row, command) in enumerate(experiment.rows.items())
+    ]
+    reproduce.draw(experiment, results, tmp_path / "a.png", [])
+    lines = {line.get_label(): line.get_xydata().tolist() for line in drawn[0].lines}
+    assert lines == {"NextLat": [[0, 0], [1, -2], [2, -4]], "HiLP": [[3, -6], [4, -8], [5, -10]]}
+    reach = 4.303 / math.sqrt(3)  # Student's t for three seeds, whose differences are -1, -2 and -3
+    across, upright = (bars.get_segments()[1].flatten() for bars in drawn[0].containers[0].lines[2])
+    assert list(across) == [1, -2, 1, -2] and upright == pytest.approx([1, -2 - reach, 1, -2 + reach], abs=1e-3)
+
+
+def test_the_drafting_claims_quote_the_papers_tables():
+    for claim in reproduce.EXPERIMENTS["rollout"].claims:
+        if (place := {claims.ACCEPTED: 0, claims.MATCH: 1}.get(claim.column)) is not None:
+            models = claim.row[1], claim.than[1].removesuffix("-5")
+            quoted = [float(word) for word in claim.published.split() if word[0].isdigit()]
+            assert quoted == [claims.HILP_TABLES[number].rows[model][place] for number in (2, 3) for model in models]
+
+
+def test_adapt_asks_for_peft_before_it_trains(text, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(SystemExit, match="^error: .*peft"):
+        reproduce.main(["adapt", "--code", text, "--prose", text, "--out", str(tmp_path), *MINUTE])
+    assert not list(tmp_path.glob("*/config.json"))
+
+
 def test_figures_by_hand(tmp_path):
     trial = Trial(tmp_path / "ntp.py", [], RunFolder(tmp_path), 1, {})
     for step, accuracy in [(10, 0.2), (20, 0.6), (30, 0.4)]:
@@ -277,7 +330,7 @@ def test_the_results_page_shows_its_data_file():
     text, results = PAGE.read_text(encoding="utf-8"), publishing.read(PAGE)
     assert publishing.filled(text, reproduce.EXPERIMENTS, results) == text
     tables = publishing.data_file(PAGE).with_name("README.md").read_text(encoding="utf-8")
-    assert publishing.every_table(reproduce.EXPERIMENTS, results) == tables
+    assert publishing.every_table(tables, reproduce.EXPERIMENTS, results) == tables
 
 
 def test_publish_replaces_an_experiment_and_its_verdicts(tmp_path):

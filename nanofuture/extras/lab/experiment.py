@@ -23,10 +23,11 @@ class Curves:
 
 @dataclass
 class Against:
-    """One column against another. Rows whose labels differ only after their last comma are points of one line."""
+    """One column against another, with a point for each row."""
 
     x: str
     y: str
+    lines: list[str]  # a line joins the rows whose labels are its name, up to their last comma
     paired: bool = False  # each seed's difference from the first row, and 95% intervals
 
 
@@ -52,10 +53,6 @@ class Published:
     rows: dict[str, list[float]]  # by model; a short one has none of the last columns
     heading: str = "Model"  # of the first column
 
-    def versus(self, model: str, other: str, key: str) -> str:
-        place, (_, form) = list(self.columns).index(key), self.columns[key]
-        return " vs. ".join(format(self.rows[name][place], form) for name in (model, other))
-
     def beside(self, ours: list[Row]) -> list[Row]:
         """Each of the paper's rows, followed by ours for that model."""
         rows = [
@@ -76,7 +73,7 @@ class Experiment:
     rows: dict[str, str]  # a label, and a script with its flags; the first is the baseline, whose folder is {baseline}
     settings: dict[str, str]  # a label, and flags for every row; {code} and {prose} are the two corpora
     columns: dict[str, Column]
-    plot: list[str] | Curves | Against  # a list names columns, which get a dot for each seed
+    plot: list[str] | Curves | Against | None = None  # a list names the columns to draw; unset: all of them
     marks: dict[str, dict[str, float]] = field(default_factory=dict)  # for a column's plot, named reference values
     flags: str = ""  # for every run, unless --size is given
     scaled: dict[str, Any] = field(default_factory=dict)  # the fields that a --size above tiny changes

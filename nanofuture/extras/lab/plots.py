@@ -27,8 +27,8 @@ def draw(experiment: Experiment, results: list[Row], path: Path, order: Sequence
     styles = dict(zip(scripts, style(list(scripts.values()), order)))
     if isinstance(experiment.plot, Against):
         _draw_against(experiment.plot, results, styles, path)
-    elif isinstance(experiment.plot, list):
-        _draw_seeds(experiment, experiment.plot, settings, styles, path, dpi)
+    elif not isinstance(experiment.plot, Curves):
+        _draw_seeds(experiment, experiment.plot or [*experiment.columns], settings, styles, path, dpi)
     elif experiment.plot.by_method:
         _draw_by_method(experiment.plot, results, styles, path)
     else:
@@ -48,19 +48,19 @@ def draw_runs(
 
 
 def _draw_against(plot: Against, results: list[Row], styles: Styles, path: Path) -> None:
-    lines: dict[str, list[Row]] = {}
-    for result in results:
-        lines.setdefault(result["row"].rpartition(", ")[0], []).append(result)
     with figure(path, legend=True) as axes:
-        for ax, (name, rows) in itertools.product(axes, [line for line in lines.items() if len(line[1]) > 1]):
-            look, xy = styles[rows[0]["row"]], np.array([[row[key] for row in rows] for key in (plot.x, plot.y)])
+        for ax, name in itertools.product(axes, plot.lines):
+            rows = [result for result in results if result["row"].rpartition(", ")[0] == name]
+            look = styles[rows[0]["row"]]
+            xy = np.array([[row[key] for row in rows] for key in (plot.x, plot.y)])  # (2, rows, seeds)
             if plot.paired:
-                xy = xy - np.array([[results[0][plot.x]], [results[0][plot.y]]])  # (2, rows, seeds)
-                reach = [[paired_difference(seeds - seeds.mean(), 0 * seeds).high for seeds in axis] for axis in xy]
-                ax.errorbar(*xy.mean(2), xerr=reach[0], yerr=reach[1], fmt="none", color=look["color"], linewidth=1)
-            ax.scatter(*xy, s=12, color=look["color"], alpha=0.3, linewidth=0)
+                xy -= np.array([[results[0][plot.x]], [results[0][plot.y]]])
+                high = np.apply_along_axis(lambda seeds: paired_difference([*seeds], 0 * seeds).high, 2, xy)
+                x_reach, y_reach = high - xy.mean(2)
+                ax.errorbar(*xy.mean(2), y_reach, x_reach, fmt="none", color=look["color"], linewidth=1)
+            ax.scatter(*xy, s=16, color=look["color"], alpha=0.35, linewidth=0)
             ax.plot(*xy.mean(2), marker="o", label=name, **look)
-            ax.set(xlabel=plot.x, ylabel=plot.y, title=f"each seed, less {results[0]['row']}" if plot.paired else "")
+            ax.set(xlabel=plot.x, ylabel=plot.y, title=f"difference from {results[0]['row']}" if plot.paired else "")
             ax.locator_params(axis="x", integer=True)
 
 
