@@ -105,6 +105,7 @@ class Config:
     # Starting from a trained model.
     init_from: str | None = flag(None, "start from a run, or from a Llama or Qwen3 model's Hub name or folder")
     pretrained: bool = flag(False, hidden=True)  # the weights came from a Llama or Qwen3 model, which has no --size
+    source_dtype: str = flag("float32", hidden=True)  # of that model's stored weights, and so of an export
     whole_prompts: bool = flag(False, hidden=True)  # they learned only what follows a prompt, so none is healed
     freeze: bool = flag(False, "train only what the objective adds to the backbone")
     draft_vocab: int = flag(4096, "train and draft over this many commonest tokens; 0 for all", needs=FROZEN)

@@ -20,6 +20,7 @@ import nanofuture as nf
 from hilp import HiLP
 from nanofuture.data.opening import open_corpus
 from nanofuture.extras import hub
+from nanofuture.extras.lab.decoding import PEERS, Setting, timed
 from nanofuture.training.folder import RunFolder
 from nextlat import NextLat
 from ntp import NTP
@@ -109,6 +110,33 @@ def test_logits_and_greedy_text_are_those_of_transformers_and_stay_so_through_an
     assert type(back) is type(theirs) and back.config.max_position_embeddings == 256
     same(back(TOKENS).logits, theirs(TOKENS).logits, 1e-6)
     assert AutoTokenizer.from_pretrained(tmp_path / "back")(TEXTS).input_ids == codec(TEXTS).input_ids
+
+
+@pytest.mark.parametrize(
+    ("stored", "stated"), [("float32", "bfloat16"), ("bfloat16", "float16"), ("float16", "bfloat16")]
+)
+def test_an_export_has_the_dtype_of_the_stored_weights_whatever_the_config_says(stored, stated, text, tmp_path):
+    folder = tmp_path / "model"
+    saved(folder, dtype=getattr(torch, stored))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"dtype": stated}))
+    original, flags = load_file(folder / "model.safetensors"), dict(SHORT, freeze=True, data=text)
+    run = nf.train(NextLat, init_from=str(folder), out=tmp_path / "run", **flags).cfg.out
+    child = nf.train(NextLat, init_from=run, out=tmp_path / "child", stop_at=1, **flags).cfg.out
+    nf.train(NextLat, out=child, resume=True)
+    for i, source in enumerate([str(folder), run, child]):
+        nf.main(NextLat, ["export", source, str(tmp_path / str(i))])
+        torch.testing.assert_close(load_file(tmp_path / f"{i}/model.safetensors"), original, rtol=0, atol=0)
+
+
+def test_decoding_is_timed_in_transformers_too_and_stops_where_ours_does(llama, tmp_path):
+    model, settings = nf.load(NTP, llama), [Setting(0.0, draft) for draft in (0, *PEERS)]
+    first = [token.id for token in nf.generate(model, [5, 6], 9, nf.Sampler(0))]
+    end, folder = first[-1], shutil.copytree(llama, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [end]}))
+    model.cfg.tokenizer = str(folder)
+    found = timed(model, [[5, 6]], settings, whole=False)
+    assert [tokens for _, tokens, _ in found.values()] == [first.index(end) + 1] * 3
 
 
 @every_objective

@@ -337,5 +337,5 @@ def test_help_explains_every_flag(cls, capsys):
     hidden = [name for name in cls.config_class().declared() if spelled(name) not in text]
     assert hidden == [
         "seed_each_step", "data_kind", "data_rules", "first_batch", "rope_scaling", "warmup_from", "pretrained",
-        "whole_prompts",
+        "source_dtype", "whole_prompts",
     ]  # fmt: skip

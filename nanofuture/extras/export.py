@@ -14,7 +14,6 @@ from nanofuture.base.arguments import Parser
 from nanofuture.base.console import need, notice
 from nanofuture.base.disk import is_empty
 from nanofuture.data.tokenizer import PAD, PAD_BYTE, Tokenizer
-from nanofuture.extras.hub import LETTERS
 from nanofuture.extras.pretrained import FAMILIES, renamed, settings_of
 from nanofuture.infer.decode import context_length
 from nanofuture.infer.prompts import reads_whole_prompts
@@ -41,17 +40,11 @@ def export(model: Objective, folder: Path, dtype: str | None = None) -> None:
         scratch = Path(name)
         _write(model, scratch, "float32")
         _check(model, scratch)  # before any rounding, which could hide an altered backbone
-        if (dtype := dtype or _original_dtype(cfg)) != "float32":
+        if (dtype := dtype or cfg.source_dtype) != "float32":
             _write(model, scratch, dtype)
         folder.mkdir(parents=True, exist_ok=True)
         for file in sorted(scratch.iterdir(), key=lambda file: file.name == "config.json"):  # nothing loads without it
             file.replace(folder / file.name)
-
-
-def _original_dtype(cfg: Config) -> str:
-    source = Tokenizer(cfg.tokenizer).model
-    stated = source and cfg.pretrained and (source.config.get("dtype") or source.config.get("torch_dtype"))
-    return stated if stated in DTYPES else "float32"
 
 
 def _special_ids(tokenizer: Tokenizer, settings: dict[str, Any]) -> dict[str, Any]:
@@ -67,18 +60,12 @@ def _write(model: Objective, folder: Path, dtype: str) -> None:
     source = tokenizer.model
     ids = {"bos_token_id": tokenizer.eot, "eos_token_id": tokenizer.eot}
     ids = _special_ids(tokenizer, source.config) if source else ids
-    theirs = transformers_like(cfg, tied=model.lm.head.weight is model.lm.embed.weight, **ids)
-    try:
-        theirs.load_state_dict(renamed(cfg, model.lm.state_dict()))
-    except RuntimeError as error:
-        raise _altered(model, f"its weights do not fit ({str(error).strip():.200})") from error
+    theirs = as_transformers(model, **ids)
     if source:
         source.save(folder)
         generation = source.generation | _special_ids(tokenizer, source.config | source.generation)
     else:
-        _write_our_tokenizer(tokenizer, cfg, folder)
-        # Padding with end-of-text would hide that token from a fine-tuning loss.
-        pad = next(i for i, text in tokenizer.vocabulary.items() if text == PAD_BYTE)
+        pad = _write_our_tokenizer(tokenizer, cfg, folder)
         # transformers 4 takes a limit of 20 for none. 21 also fits the context, since the last token is not read.
         generation = ids | {"pad_token_id": pad, "max_length": 21 if context_length(cfg) == 20 else context_length(cfg)}
     theirs.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=2**62)  # one file
@@ -93,8 +80,32 @@ def _write(model: Objective, folder: Path, dtype: str) -> None:
             shutil.copymode(folder / "config.json", file)  # safetensors ignores the umask
 
 
-def _write_our_tokenizer(tokenizer: Tokenizer, cfg: Config, folder: Path) -> None:
-    _tokenizer(tokenizer, cfg.vocab_size).save(str(folder / "tokenizer.json"))
+def _write_our_tokenizer(tokenizer: Tokenizer, cfg: Config, folder: Path) -> int:
+    """Returns the id that it pads with."""
+    import tokenizers
+    from tokenizers import pre_tokenizers
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    letters = bytes_to_unicode()  # byte-level BPE writes each byte as one printable character
+    ids = {text.decode("latin-1").translate(letters): i for i, text in sorted(tokenizer.vocabulary.items())}
+    pad = ids.pop(letters[PAD_BYTE[0]])  # padding with end-of-text would hide that token from a fine-tuning loss
+    # tiktoken joins whichever neighbours make the token of lowest id, so every way to halve a token is a merge.
+    halves = ((token[:cut], token[cut:]) for token in ids for cut in range(1, len(token)))
+    merges = [(left, right) for left, right in halves if left in ids and right in ids]
+    # Every embedding gets a token, so that len(tokenizer) counts them and a user's new token gets a new id.
+    # No text is encoded as these, since `letters` spells a space otherwise.
+    ids |= {f"<|unused {i}|>": i for i in tokenizer.unusable(cfg.vocab_size)} | {EOS: tokenizer.eot, PAD.decode(): pad}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, ignore_merges=True))
+    # Oniguruma reads {1,3}+ as a repeat, not as possessive, and $ as the end of any line.
+    pattern = tokenizer.encoding._pat_str if tokenizer.encoding else r"[\s\S]"
+    pattern = pattern.replace("{1,3}+", "{1,3}").replace("$", r"\z")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([
+        pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"),
+        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+    ])  # fmt: skip
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens([EOS, PAD.decode()])
+    backend.save(str(folder / "tokenizer.json"))
     # Written here, since transformers 5 would use names that transformers 4 does not know.
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -107,6 +118,7 @@ def _write_our_tokenizer(tokenizer: Tokenizer, cfg: Config, folder: Path) -> Non
         "model_max_length": context_length(cfg),
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+    return pad
 
 
 @torch.no_grad()
@@ -135,39 +147,24 @@ def _altered(model: Objective, evidence: str) -> UserError:
     )
 
 
-def transformers_like(cfg: Config, tied: bool = True, **options: Any) -> Any:
-    """An untrained Qwen3 of this shape, or with --qk-norm none a Llama."""
+def transformers_like(cfg: Config, **options: Any) -> Any:
+    """An untrained Qwen3 of this shape, or with --qk-norm none a Llama. Only `options` give it special tokens."""
     need("pretrained", "transformers")
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = settings_of(cfg) | {"tie_word_embeddings": tied} | options
+    settings = settings_of(cfg) | {"tie_word_embeddings": True, "bos_token_id": None, "eos_token_id": None} | options
     family = "llama" if cfg.qk_norm == FAMILIES["llama"] else "qwen3"
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
 
 
-def _tokenizer(tokenizer: Tokenizer, vocab_size: int) -> Any:
-    import tokenizers
-    from tokenizers import pre_tokenizers
-
-    ids = {text.decode("latin-1").translate(LETTERS): i for i, text in sorted(tokenizer.vocabulary.items())}
-    pad = ids.pop(LETTERS[PAD_BYTE[0]])
-    # tiktoken joins whichever neighbours make the token of lowest id, so every way to halve a token is a merge.
-    halves = ((token[:cut], token[cut:]) for token in ids for cut in range(1, len(token)))
-    merges = [(left, right) for left, right in halves if left in ids and right in ids]
-    # Every embedding gets a token, so that len(tokenizer) counts them and a user's new token gets a new id.
-    # No text is encoded as these, since LETTERS spells a space otherwise.
-    ids |= {f"<|unused {i}|>": i for i in tokenizer.unusable(vocab_size)} | {EOS: tokenizer.eot, PAD.decode(): pad}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, ignore_merges=True))
-    # Oniguruma reads {1,3}+ as a repeat, not as possessive, and $ as the end of any line.
-    pattern = tokenizer.encoding._pat_str if tokenizer.encoding else r"[\s\S]"
-    pattern = pattern.replace("{1,3}+", "{1,3}").replace("$", r"\z")
-    backend.pre_tokenizer = pre_tokenizers.Sequence([
-        pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"),
-        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-    ])  # fmt: skip
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens([EOS, PAD.decode()])
-    return backend
+def as_transformers(model: Objective, **options: Any) -> Any:
+    """The same, with the weights of `model.lm`."""
+    theirs = transformers_like(model.cfg, tie_word_embeddings=model.lm.head.weight is model.lm.embed.weight, **options)
+    try:
+        theirs.load_state_dict(renamed(model.cfg, model.lm.state_dict()))
+    except RuntimeError as error:
+        raise _altered(model, f"its weights do not fit ({str(error).strip():.200})") from error
+    return theirs
 
 
 def export_command(cls: type[Objective], parser: Parser, argv: list[str]) -> None:

@@ -23,10 +23,6 @@ TOKENIZER_FILES = (  # config.json is among them, since it may decide the tokeni
 )  # fmt: skip
 # Llama 3.2's template writes today's date, so a run could not resume tomorrow. This is the date in Llama 3.1's.
 TEMPLATE_DATE = "26 Jul 2024"
-# Byte-level BPE writes each byte as one printable character: itself if it is one, and otherwise one from 256 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-LETTERS = {byte: chr(byte) for byte in _PRINTABLE} | {byte: chr(256 + i) for i, byte in enumerate(_OTHERS)}
 
 
 def fetched(name: str, files: tuple[str, ...]) -> Path:
@@ -142,7 +138,9 @@ class ModelTokenizer:
 
     @functools.cached_property
     def vocabulary(self) -> dict[int, bytes]:
-        backend, bytes_of = self.backend, {letter: byte for byte, letter in LETTERS.items()}
+        from transformers.convert_slow_tokenizer import bytes_to_unicode  # byte-level BPE's letter for each byte
+
+        backend, bytes_of = self.backend, {letter: byte for byte, letter in bytes_to_unicode().items()}
         added = backend.get_added_tokens_decoder()
 
         def as_bytes(token: str, i: int) -> bytes:

@@ -99,7 +99,7 @@ def renamed(cfg: Config, weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def load_weights(name: str, cfg: Config, weights: dict[str, Tensor]) -> None:
-    """Fill in `weights`, which are those of an `lm`."""
+    """Fill in `weights`, which are those of an `lm`, and note in `cfg` the dtype that they were stored in."""
     folder = fetched(name, ("config.json", "model*.safetensors", "model.safetensors.index.json"))
     safe = any(folder.glob("model*.safetensors"))
     Config.require(safe, f"{name} has no model.safetensors; other formats can run code, and are not read")
@@ -109,9 +109,10 @@ def load_weights(name: str, cfg: Config, weights: dict[str, Tensor]) -> None:
 
         files = [safe_open(path, "pt") for path in folder.glob("model*.safetensors")]
         dtypes = {file.get_slice(key).get_dtype() for file in files for key in file.keys()}  # noqa: SIM118
+        exact = "bfloat16" if dtypes == {"BF16"} else "float16" if dtypes == {"F16"} else "float32"
+        cfg.source_dtype = exact  # config.json may name one that would round
         options = dict(use_safetensors=True, trust_remote_code=False, ignore_mismatched_sizes=True)
-        dtype = torch.bfloat16 if dtypes == {"BF16"} else torch.float32  # config.json may name one that would round
-        model, found = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+        model, found = AutoModelForCausalLM.from_pretrained(folder, dtype=exact, output_loading_info=True, **options)
     if quantised := dtypes - {"F64", "F32", "F16", "BF16"}:  # which transformers takes for plain numbers
         raise UserError(f"{name} has quantised weights ({listed(quantised)}); use the model's original")
     ours, theirs = renamed(cfg, weights), model.state_dict()

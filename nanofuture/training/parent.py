@@ -87,7 +87,7 @@ class Parent:
         theirs, same_data = self.flags, self._brings_its_data(typed)
         frozen = (self.script_defaults | typed).get("freeze", False)
         was_on_text = theirs["data_kind"] in (None, "text")
-        names = [*MODEL, *CLASSIC]
+        names = [*MODEL, *CLASSIC, "source_dtype"]
         if same_data:
             names.append("seed")
         if same_data or (was_on_text and data_kind == "text"):  # a task's lengths and defaults suit no other data

@@ -1,15 +1,17 @@
 """Times decoding: ours, with and without drafts, and transformers' on the same weights."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
 from nanofuture import Objective
 from nanofuture.data.tokenizer import Tokenizer
-from nanofuture.extras.export import transformers_like
+from nanofuture.extras.export import as_transformers
 from nanofuture.extras.lab.measure import clock
-from nanofuture.extras.pretrained import renamed
 from nanofuture.infer.decode import Sampler, context_length, generate
 from nanofuture.infer.validation import evaluating
 
@@ -55,7 +57,7 @@ def timed(model: Objective, prompts: list[list[int]], settings: list[Setting], w
     """
     tokenizer, T = Tokenizer(model.cfg.tokenizer or "bytes"), context_length(model.cfg)
     totals = {setting: [0.0, 0, 0] for setting in settings}
-    peer = _as_transformers(model) if any(setting.draft in PEERS for setting in settings) else None
+    peer = as_transformers(model).to(model.device).eval() if any(s.draft in PEERS for s in settings) else None
     with evaluating(model):
         for seed, prompt in enumerate([prompts[0], *prompts]):
             prompt = prompt[-max(T - TOKENS, T // 4, 1) :]
@@ -83,29 +85,15 @@ def _ours(model: Objective, prompt: list[int], tokens: int, setting: Setting, se
 
 
 def _theirs(peer: Any, prompt: list[int], tokens: int, setting: Setting, seed: int, lap: Callable) -> None:
-    class Streamer:
-        """transformers hands it the prompt, and then each pass's tokens."""
+    def put(ids: torch.Tensor) -> None:  # transformers streams the prompt, and then each pass's tokens
+        if next(calls) and lap(ids.flatten().tolist()):
+            raise StopIteration
 
-        began = stopped = False
-
-        def put(self, ids: torch.Tensor) -> None:
-            self.stopped, self.began = self.stopped or (self.began and lap(ids.flatten().tolist())), True
-
-        def end(self) -> None:
-            pass
-
-    def stop(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return ids.new_full((1,), streamer.stopped, dtype=torch.bool)
-
-    streamer, options = Streamer(), PEERS[setting.draft] | {"max_new_tokens": tokens}
+    calls, streamer = itertools.count(), SimpleNamespace(put=put, end=lambda: None)
+    options = PEERS[setting.draft] | {"max_new_tokens": tokens}
     if setting.temperature:
         options |= {"do_sample": True, "temperature": setting.temperature, "top_k": 0}  # type: ignore[dict-item]
     torch.manual_seed(seed)
     ids = torch.tensor([prompt], device=peer.device)
-    peer.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, stopping_criteria=[stop], **options)
-
-
-def _as_transformers(model: Objective) -> Any:
-    peer = transformers_like(model.cfg, model.cfg.tie, bos_token_id=None, eos_token_id=None, pad_token_id=None)
-    peer.load_state_dict(renamed(model.cfg, model.lm.state_dict()))
-    return peer.to(model.device).eval()
+    with suppress(StopIteration):
+        peer.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **options)
