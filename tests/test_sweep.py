@@ -105,7 +105,7 @@ def test_every_row_is_tuned_as_much_on_seeds_that_are_not_reported(sweep):
     ntp, top = found["rows"]
     assert [tried["flags"]["lr"] for tried in ntp["tuning"]] == [7.071e-5, 1e-4, 7.071e-3, 1e-2]
     assert (ntp["chosen"], top["chosen"]) == ({"lr": 1e-2}, {"lr": 1e-2, "top_weight": 0})
-    assert ntp["at_edge"] == ["lr"] and "edge" in sweep.notices
+    assert ntp["at_edge"] == ["lr"] and "--lr 0.01 (edge)" in Path("runs/reproduce/sweep.md").read_text("utf-8")
     for row in (ntp, top):
         seeds = [stored(trial.run.folder)["seed"] for trial in sweep.calls if trial.script.stem == row["row"]]
         assert seeds == [1000] * 4 + [0, 1] and found["tuning_seeds"] == [1000]
@@ -222,16 +222,17 @@ def test_rows_of_different_contexts_are_scored_on_the_same_text(text, tmp_path, 
     monkeypatch.setattr(Schedule, "announce", lambda self, seeds: seen.extend(self.fresh([0]).values()))
     for row in ("ntp --layers 1", "ntp --seq-len 32"):
         reproduce.main(["sweep", "ntp", row, "--data", text, "--dry-run", "--out", str(tmp_path)])
-    assert [trial.cfg.eval_tokens for (trial,) in seen] == [2**16, 2**16, 0, 0]
+    reproduce.main(["sweep", "ntp", row, "--data", text, "--dry-run", "--out", str(tmp_path), "--eval-tokens", "99"])
+    assert [trial.cfg.eval_tokens for (trial,) in seen] == [2**16, 2**16, 0, 0, 99, 99]
 
 
 @pytest.mark.parametrize("last, diverged", [(6.5, False), (40.0, True)])
-def test_a_run_that_began_worse_than_a_guess_does_not_diverge_by_a_noisy_batch(tmp_path, last, diverged):
+def test_a_run_that_began_worse_than_a_guess_does_not_diverge_by_a_noisy_batch(text, tmp_path, last, diverged):
     run = RunFolder(tmp_path)
     lines = [{"step": 1, "loss": 6.1}, {"step": 9, "loss": last}, {"step": 9, "val_loss": last - 0.9}]
     run.log.write_text("".join(json.dumps(line) + "\n" for line in lines))
     (tmp_path / "finished").touch()
-    trial = Trial(ROOT / "ntp.py", [], run, 1, {}, guessing={"val_loss": math.log(257)})
+    trial = Trial(ROOT / "ntp.py", [], run, 1, {}, cfg := nf.Config(data=text), corpus=corpus_of(cfg))
     assert trial.diverged() == diverged
     assert trial.last("val_loss") == (math.log(257) if diverged else last - 0.9)
 
@@ -275,7 +276,7 @@ def test_runs_are_dealt_to_free_gpus(tmp_path, monkeypatch):
 @pytest.mark.skipif(sys.platform == "win32", reason="no SIGTERM")
 @pytest.mark.slow
 def test_a_stopped_sweep_saves_its_run_and_resumes_it(text, tmp_path):
-    words = ["sweep", "ntp", "ntp --lr 1e30", "--data", text, *QUICK, "--steps", "300", "--seeds", "1", "--json"]
+    words = ["sweep", "ntp", "ntp --lr 1e30", "--data", text, *QUICK, "--steps", "800", "--seeds", "1", "--json"]
     process = subprocess.Popen([sys.executable, ROOT / "reproduce.py", *words, "--out", tmp_path])
     while not any(log.stat().st_size for log in tmp_path.glob("*/log.jsonl")):
         assert process.poll() is None
@@ -285,7 +286,7 @@ def test_a_stopped_sweep_saves_its_run_and_resumes_it(text, tmp_path):
     (folder,) = tmp_path.iterdir()
     run = RunFolder(folder)
     lines = run.lines()
-    assert 0 < run.restore()["step"] < 300
+    assert 0 < run.restore()["step"] < 800
     reproduce.main([*words, "--out", str(tmp_path)])
     rows = json.loads((tmp_path / "sweep.json").read_text())["rows"]
     assert run.lines()[: len(lines)] == lines and rows[0]["val_bpb"] == [run.lines()[-1]["val_bpb"]]
@@ -295,6 +296,9 @@ def test_a_stopped_sweep_saves_its_run_and_resumes_it(text, tmp_path):
 def test_a_dry_run_trains_nothing(sweep):
     assert sweep("ntp", "mtp", "--grid", "lr=1,2,3", "--dry-run") == "" and not Path("runs").exists()
     assert "16 runs (6 to tune" in sweep.notices and f"{16 * 12 * 4 * 16:.3g} tokens" in sweep.notices
+    sweep("ntp --grid ffn=8,64,16", "--seeds", 1, "--dry-run")  # as if the widest will win
+    flops = [2 * (6 * (16 * 32 + 16 * 16 + 3 * 16 * ffn) + 6 * 16 * 16) + 6 * 16 * 257 for ffn in (8, 64, 16, 64)]
+    assert f"{12 * 4 * 16 * sum(flops):.3g} FLOPs" in sweep.notices
 
 
 @pytest.mark.parametrize(

@@ -34,10 +34,6 @@ class Entry(Script):
     def has(self, name: str) -> bool:
         return name in self.objective.config_class().declared()
 
-    def value(self, name: str, word: str) -> Any:
-        """`word`, read as this script reads that flag."""
-        return in_own_types(self.objective.config_class(), {name: word})[name]
-
 
 def read_grid(texts: Sequence[str]) -> dict[str, list[str]]:
     """["lr=1e-3,3e-3"] gives {"lr": ["1e-3", "3e-3"]}."""
@@ -64,7 +60,8 @@ def axes_of(entry: Entry, shared: dict[str, list[str]]) -> Axes:
         Config.require(entry.has(name), f"{entry.path.name} has no {spelled(name)} for its --grid")
         Config.require(name not in fixed, f"{entry.path.name} has both {spelled(name)} and a --grid for it")
     grid = {name: words for name, words in shared.items() if entry.has(name) and name not in fixed} | own
-    axes = {name: [entry.value(name, word) for word in words] for name, words in grid.items()}
+    config = entry.objective.config_class()
+    axes = {name: [in_own_types(config, {name: word})[name] for word in words] for name, words in grid.items()}
     for name, values in axes.items():
         Config.require(len(set(map(repr, values))) == len(values), f"--grid has one value of {spelled(name)} twice")
     Config.require(size(axes) <= MOST_SETTINGS, f"--grid makes {size(axes):,} settings; the limit is {MOST_SETTINGS:,}")

@@ -60,7 +60,7 @@ def check(schedule: Schedule) -> None:
             f"{label} and {schedule.first} would be scored on different text; "
             "give --data or --val-data, and --eval-tokens, once for all methods",
         )
-    _score_the_same_tokens(schedule, typed)
+    _score_the_same_tokens(schedule)
     if all(_is_a_drafter(schedule, label) for label in schedule.rows):
         schedule.metric = ACCEPTANCE
     metric = schedule.trial(("", schedule.first), {}, 0).metric
@@ -77,16 +77,12 @@ def _is_a_drafter(schedule: Schedule, label: str) -> bool:
     return (cfg.freeze or is_frozen(model)) and has_acceptance_length(model, corpus)
 
 
-def _score_the_same_tokens(schedule: Schedule, typed: search.Flags) -> None:
+def _score_the_same_tokens(schedule: Schedule) -> None:
     """--eval-tokens takes a sample of whole rows, which depends on the context and the tokenizer."""
     configs = [schedule.config(key, flags)[0] for key, axes in schedule.axes.items() for flags in search.settings(axes)]
-    if len({(cfg.seq_len, cfg.tokenizer) for cfg in configs}) == 1 or not configs[0].eval_tokens:
-        return
-    if "eval_tokens" in typed:
-        notice("methods differ in context or tokenizer, so --eval-tokens scores them on different text; 0 would not")
-    else:
-        notice("methods differ in context or tokenizer, so each is scored on all of the validation text")
-        schedule.typed += ["--eval-tokens", "0"]
+    if len({(cfg.seq_len, cfg.tokenizer) for cfg in configs}) > 1 and configs[0].eval_tokens:
+        notice("methods differ in context or tokenizer, so --eval-tokens is 0 unless given: samples would differ")
+        schedule.typed = ["--eval-tokens", "0", *schedule.typed]  # one that was typed wins
 
 
 def findings(experiment: Experiment, results: list[Row]) -> Row:

@@ -3,17 +3,13 @@
 import json
 import math
 import os
-import queue
 import shlex
 import shutil
-import signal
 import statistics
 import subprocess
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -28,7 +24,7 @@ from nanofuture.base.disk import write_atomically
 from nanofuture.data.opening import open_corpus
 from nanofuture.extras.lab import keys
 from nanofuture.training.folder import RunFolder
-from nanofuture.training.interrupts import OTHERS
+from nanofuture.training.interrupts import deferred_signals
 from nanofuture.training.settings import corpus_of
 
 ACCEPTANCE = "accepted_per_step_sampled"
@@ -56,8 +52,7 @@ class Trial:
     cfg: Config = field(default_factory=Config)
     label: str = ""
     sources: str | None = None  # their digest, when the run's folder was named
-    guessing: dict[str, float] = field(default_factory=dict)  # a uniform guess's metrics: what divergence scores
-    data: dict[str, Any] | None = None  # its fingerprint, when the run's folder was named
+    corpus: Any = None  # its data, as it was then
     chance: float = 0.0  # the accuracy of a guess, on a task that states it
     metric: str = "val_bpb"  # what tuning and a sweep go by
     device: str | None = None  # the GPU that it was dealt
@@ -74,12 +69,12 @@ class Trial:
         outcome = ""
         try:
             self._call(*self.flags, "--out", str(self.run.folder), "--resume")
-            if not self.curve("val_bpb") or self.curve("val_bpb")[-1][0] < self.run.describe()["flags"]["steps"]:
+            if self.cfg.steps not in dict(self.curve("val_bpb")):
                 raise UserError(f"{self.run.folder} was not validated at its last step, so it has no score")
         except Diverged as error:
             outcome = str(error).partition(";")[0]
         finally:
-            if self.data and self.run.config.exists() and self.run.describe()["data"] != self.data:
+            if self.run.config.exists() and self.run.describe()["data"] != self.corpus.fingerprint:
                 shutil.rmtree(self.run.folder)  # its name promises other data
                 raise _changed(self.cfg.data)
         write_atomically(self.run.folder / "finished", lambda file: file.write(outcome.encode()))
@@ -93,32 +88,27 @@ class Trial:
         losses, final = self.curve("loss"), self.curve("val_loss")[-1][1]
         # A model can begin worse than a guess, as on new data, and then two batches' losses differ by chance.
         rose = bool(losses) and losses[-1][1] > 2 * losses[0][1]
-        return not math.isfinite(final) or (rose and final > self.guessing.get("val_loss", math.inf))
+        return not math.isfinite(final) or (rose and final > math.log(self.cfg.vocab_size))
 
     def scores(self, data: str | None = None) -> dict[str, Any]:
         """What `eval` prints, for the run's own data, or for one of the corpora or a task."""
         data = data and self.corpora.get(data, data)
-
-        def check() -> None:
-            if data and open_corpus(data).fingerprint != keys.fingerprint(data):
-                raise _changed(data)
-            if not data and self.data and corpus_of(self.cfg).fingerprint != self.data:
-                raise _changed(self.cfg.data)
-
         flags = ["--eval-tokens", "65536", *(["--data", data, "--split", "val"] if data else [])]
-        return self._printed(f"eval-{keys.digest(data and keys.fingerprint(data))}.json", "eval", flags, check)
+        return self._printed(f"eval-{keys.digest(data and keys.fingerprint(data))}.json", "eval", flags, data)
 
     def probed(self) -> dict[str, list[float]]:
         """What `probe` prints."""
-        return self._printed("probe.json", "probe", [], check=lambda: None)
+        return self._printed("probe.json", "probe", [], None)
 
-    def _printed(self, name: str, command: str, flags: list[str], check: Callable[[], None]) -> dict[str, Any]:
-        """The command runs once. If `check` then passes, its result is kept under `name`."""
+    def _printed(self, name: str, command: str, flags: list[str], data: str | None) -> dict[str, Any]:
+        """The command runs once, on `data` or else the run's own, and its result is kept under `name`."""
         if self.diverged():
             return {}
         if not (path := self.run.folder / name).exists():
             printed = self._call(command, str(self.run.folder), "--json", *flags)
-            check()
+            now = open_corpus(data) if data else corpus_of(self.cfg)
+            if now.fingerprint != (keys.fingerprint(data) if data else self.corpus.fingerprint):
+                raise _changed(data or self.cfg.data)
             write_atomically(path, lambda file: file.write(printed.encode()))
         return json.loads(path.read_text())
 
@@ -129,7 +119,15 @@ class Trial:
     def last(self, key: str) -> float:
         if key == ACCEPTANCE:  # it needs decoding, so no validation logs it
             return self.scores().get(key, 1.0)
-        return self.guessing.get(key, math.nan) if self.diverged() else self.curve(key)[-1][1]
+        return self._uniform_guess().get(key, math.nan) if self.diverged() else self.curve(key)[-1][1]
+
+    def _uniform_guess(self) -> dict[str, float]:
+        """The scores of a model that finds every token equally likely."""
+        V, tokens, size = self.cfg.vocab_size, 0, 0
+        for batch in self.corpus.validation(self.cfg, self.cfg.eval_tokens):
+            lengths = self.corpus.tokenizer.lengths[batch.ahead(1)[batch.valid(1)].numpy()]
+            tokens, size = tokens + len(lengths), size + int(lengths.sum())
+        return {"val_loss": math.log(V), "val_bpb": math.log2(V) * tokens / size, "accuracy": 0.0}
 
     def reaches(self, key: str, level: float) -> float:
         """The step at which `key` first rises to `level`, interpolated between validations; nan if it never does."""
@@ -161,48 +159,28 @@ class Trial:
         return printed
 
 
-@contextmanager
-def _exit_on_signals() -> Iterator[None]:
-    """SIGTERM, a scheduler's warning and a closed terminal unwind as Ctrl-C does, so that no run is left behind."""
-    wanted = [getattr(signal, name) for name in ("SIGTERM", *OTHERS) if hasattr(signal, name)]
-    ours = threading.current_thread() is threading.main_thread()
-    taken = [number for number in wanted if ours and signal.getsignal(number) == signal.SIG_DFL]
-    for number in taken:
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        for number in taken:
-            signal.signal(number, signal.SIG_DFL)
-
-
 def run_all(trials: Sequence[Trial], jobs: int, report: Callable[[Trial], str]) -> None:
     """Trains, in order, what is unfinished, `jobs` at once. `report` scores a trained run, and gives a line on it."""
-    slots: queue.SimpleQueue[int] = queue.SimpleQueue()
-    for slot in range(jobs):
-        slots.put(slot)
+    free = list(range(jobs))  # the pool has as many threads, so each finds a slot here
     futures: dict[Path, Future[str]] = {}
     waiting: dict[Future[str], Trial] = {}
-    stopping = threading.Event()
 
     def work(trial: Trial) -> str:
         for needed in [folder for folder in map(Path, trial.flags) if folder in futures]:  # as by --init-from
             futures[needed].result()
-        slot = slots.get()
+        slot = free.pop(0)
         try:
             if trial.cfg.device == "cuda":
                 trial.device = f"cuda:{slot % torch.cuda.device_count()}"
-            if stopping.is_set():
-                return ""
             trial.train()
             return report(trial)
         finally:
-            slots.put(slot)
+            free.append(slot)
 
     fresh = {trial.run.folder: trial.cfg.steps for trial in trials if not trial.finished()}
     form = "{percentage:3.0f}%|{bar:12}| {elapsed}<{remaining}{postfix}"
-    bar = tqdm(total=sum(fresh.values()), bar_format=form, leave=False, disable=None if fresh else True, smoothing=0)
-    with _exit_on_signals(), ThreadPoolExecutor(jobs) as pool, bar:
+    look = dict(total=sum(fresh.values()), bar_format=form, leave=False, disable=None if fresh else True, smoothing=0)
+    with deferred_signals() as signals, ThreadPoolExecutor(jobs) as pool, tqdm(**look) as bar:
         try:
             for trial in trials:
                 if trial.run.folder not in futures:
@@ -210,18 +188,20 @@ def run_all(trials: Sequence[Trial], jobs: int, report: Callable[[Trial], str]) 
                     waiting[futures[trial.run.folder]] = trial
             steps = 0
             while waiting:
-                for future in wait(waiting, timeout=1, return_when=FIRST_COMPLETED).done:
+                done = wait(waiting, timeout=1, return_when=FIRST_COMPLETED).done
+                if signals:
+                    sys.exit(128 + signals[0])
+                for future in done:
                     line, trial = future.result(), waiting.pop(future)
                     steps += fresh.get(trial.run.folder, 0)
                     count = f"{len(futures) - len(waiting)}/{len(futures)}"
-                    notice(f"{count} {trial.label or trial.script.name}: {line}, in {trial.run.folder}")
+                    notice(f"{count} {trial.label}: {line}, in {trial.run.folder}")
                 running = [trial for trial in waiting.values() if trial.process and trial.run.folder in fresh]
                 bar.set_postfix_str("; ".join(trial.label for trial in running), refresh=False)
                 bar.update(steps + sum(trial.steps_done() for trial in running) - bar.n)
-        finally:
-            stopping.set()
-            while not all(future.cancel() or future.done() for future in list(waiting)):
-                for future, trial in waiting.items():
-                    if trial.process and not future.done():
-                        trial.process.terminate()  # it saves itself, and the same command resumes it
-                wait(waiting, timeout=1)
+        finally:  # no run is left behind: each saves itself, and the same command resumes it
+            pool.shutdown(wait=False, cancel_futures=True)
+            while busy := [future for future in waiting if not future.done()]:
+                for process in filter(None, (waiting[future].process for future in busy)):
+                    process.terminate()
+                wait(busy, timeout=1)
