@@ -281,7 +281,7 @@ def test_a_continuation_longer_than_the_context_is_scored_whole(run):
 
     adapter = Adapter(nf.load(HiLP, run))
     adapter.model.lm.norm.weight.data.zero_()
-    ((log_p, _),) = adapter._score([([1, 2], [65] * 100)])
+    ((log_p, _),) = adapter._loglikelihood_tokens([([1, 2], [65] * 100)])
     assert log_p == pytest.approx(-100 * torch.tensor(257).log().item(), rel=1e-5)
 
 

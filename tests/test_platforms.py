@@ -95,10 +95,10 @@ def test_a_full_disk_only_switches_the_state_cache_off(fails, text, tmp_path, mo
                 failing(errno.ENOSPC)()
             return super().write(data)
 
-    def save(state, file, real=torch.save):
-        if "model" in state and not cache.closed:
+    def save(state, file, real=torch.save, **options):
+        if isinstance(state, dict) and "model" in state and not cache.closed:  # pickling a tensor comes here too
             failing(errno.ENOSPC)()
-        real(state, file)
+        real(state, file, **options)
 
     flags = dict(init_from=train(NTP, text, tmp_path / "parent").cfg.out, freeze=True, batch_size=32, steps=20)
     expected, cache = train(NextLat, text, tmp_path / "plain", state_cache=0.0, **flags), Disk()

@@ -46,17 +46,14 @@ class Adapter(TemplateLM):
         shared = len(os.path.commonprefix([before, whole]))  # type: ignore[type-var]
         return whole[:shared], whole[shared:]
 
-    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        return self._score([(context, continuation) for _, context, continuation in requests])
-
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         totals = []
         for request in tqdm(requests, disable=disable_tqdm):
             ids = self.tok_encode(request.args[0])
             if ids[:1] == [self.prefix_token_id]:  # the first window begins with that already
                 del ids[0]
-            windows = get_rolling_token_windows(ids, self.prefix_token_id, self.T, 1)
-            totals.append(sum(log_p for log_p, _ in self._score(map(make_disjoint_window, windows))))
+            windows = map(make_disjoint_window, get_rolling_token_windows(ids, self.prefix_token_id, self.T, 1))
+            totals.append(sum(log_p for log_p, _ in self._loglikelihood_tokens(windows)))
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
@@ -69,11 +66,11 @@ class Adapter(TemplateLM):
                 bar.update(len(jobs))
         return texts
 
-    def _score(self, pairs: Iterable[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+    def _loglikelihood_tokens(self, requests: Iterable[Any], **options: Any) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether greedy decoding would give it."""
         lm, results = self.model.language_model(self.head), []
         with evaluating(self.model):
-            for context, continuation in pairs:
+            for *_, context, continuation in requests:  # the harness puts their text first
                 ids, left = (context or [self.prefix_token_id]) + continuation, len(continuation)
                 log_p, greedy = 0.0, True
                 while left:  # more than once only where the continuation alone outgrows the context

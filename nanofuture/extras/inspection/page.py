@@ -80,14 +80,6 @@ def _card(panel: Panel, cell: Cell, graph: Graph | None) -> str:
     return f'<article data-about="{" ".join(map(str, cell.about))}">{"".join(parts)}</article>'
 
 
-def _over_many(graph: Graph) -> str:
-    rows = {"is the likeliest": graph.right, "mean probability": graph.probability}
-    head = "".join(f"<th>{step + 1}</th>" for step in range(len(graph.path)))
-    body = "".join(f"<tr><th>{name}</th>{''.join(f'<td>{x:.1%}</td>' for x in row)}</tr>" for name, row in rows.items())
-    caption = f"Over {graph.tested:,} test graphs, given the true nodes before it"
-    return f"<table><caption>{caption}</caption><tr><th>node of the path</th>{head}</tr>{body}</table>"
-
-
 def as_page(found: Findings) -> str:
     sections = []
     for t in range(found.first, len(found.tokens)):
@@ -102,5 +94,5 @@ def as_page(found: Findings) -> str:
         sections="\n".join(sections),
         opening=found.first or min(CONTEXT, len(found.tokens) // 2),
         key=f"{''.join(key)}<p>{KEY}</p>",
-        footer=_over_many(found.graph) if found.graph else "",
+        footer="\n".join(found.graph.table()) if found.graph else "",
     )

@@ -63,22 +63,13 @@ def _drawing(graph: Graph, step: int, p: dict[str, float]) -> Block:
     return lines
 
 
-def _over_many(graph: Graph) -> Block:
-    rows = {"is the likeliest": graph.right, "mean probability": graph.probability}
-    return [
-        f"Over {graph.tested:,} test graphs, given the true nodes before it:",
-        "  node            " + "".join(f"{step + 1:8}" for step in range(len(graph.path))),
-        *(f"  {name}" + "".join(f"{x:8.1%}" for x in row) for name, row in rows.items()),
-    ]
-
-
 def as_text(found: Findings, columns: int) -> str:
     text = inert("".join(token.text for token in found.tokens), keep="\n\t")
     parts = [[f"{found.objective} reads:", text]]
     if graph := found.graph:
         cells = found.panels[0].cells[found.first :]
         parts += [_drawing(graph, step, cells[step].nodes) for step in range(len(graph.path))]
-        parts.append(_over_many(graph))
+        parts.append(graph.table())
     parts += [[line.rstrip() for line in table] for table in _tables(found, columns)]
     key = [KEY] + [inert(f"{panel.name}: {panel.explanation}") for panel in found.panels if panel.explanation]
     parts.append([line for entry in key for line in textwrap.wrap(entry, max(columns, 20), subsequent_indent="  ")])

@@ -67,6 +67,14 @@ class Graph:
     right: list[float]  # for each node of the path: how often it is the likeliest, given the true nodes before it
     probability: list[float]  # and its mean probability
 
+    def table(self) -> list[str]:
+        return [
+            f"Over {self.tested:,} test graphs, given the true nodes before it:",
+            "  node            " + "".join(f"{step + 1:8}" for step in range(len(self.path))),
+            "  is the likeliest" + "".join(f"{x:8.1%}" for x in self.right),
+            "  mean probability" + "".join(f"{x:8.1%}" for x in self.probability),
+        ]
+
 
 @dataclass
 class Findings:
