@@ -37,17 +37,11 @@ the internet, the law, the Middle Ages, the ocean, the Renaissance, the Roman Em
 video games, volcanoes, volunteering, war, weather, wildlife, writing, yoga
 """
 
-
-def requests(n: int = 1024) -> list[str]:
-    """Templates with topics, drawn at random, and no such pair twice."""
+if __name__ == "__main__":  # templates with topics, drawn at random, and no such pair twice
     rng = random.Random(0)
     topics = [topic.strip() for topic in TOPICS.split(",")]
-    made = []
+    requests = []
     for template, topic in itertools.product(TEMPLATES, topics):
-        made.append(template.format(topic=topic, other=rng.choice(topics), reader=rng.choice(READERS)))
-    rng.shuffle(made)
-    return made[:n]
-
-
-if __name__ == "__main__":
-    print("\n".join(requests()))
+        requests.append(template.format(topic=topic, other=rng.choice(topics), reader=rng.choice(READERS)))
+    rng.shuffle(requests)
+    print("\n".join(requests[:1024]))
