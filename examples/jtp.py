@@ -104,7 +104,24 @@ class JTP(nf.Objective):
         jtp = torch.stack(L[1:]).mean()
         return ntp + self.cfg.jtp_weight * jtp, {"ntp": ntp, "jtp": jtp}
 
-    # Training needs nothing below this line. Its loop is the default one, `nf.Objective.fit`.
+    def fit(self, run: nf.Run) -> None:
+        """The training loop. Every command that trains runs this one, so an edit here takes effect."""
+        optimizer = nf.Optimizer(self)  # AdamW, or Muon for the matrices: see nanofuture/optim.py
+        for step in run.steps(optimizer):  # from 0, or from the checkpoint when resuming
+            # Gradient accumulation: the batch comes in parts that fit in memory, each with its fraction of the whole.
+            for batch, fraction in run.micro_batches(step):
+                with run.autocast():  # mixed precision, if --dtype is bfloat16
+                    loss, terms = run.model(batch)  # calls `forward`, and keeps torchrun's processes in step
+                (loss * fraction).backward()
+                run.record(loss, terms, fraction)  # for the log
+
+            norm = nf.clip_gradients(self, self.cfg.clip)
+            lr_scale = nf.schedule(self.cfg, step)  # warm-up, then decay, as a fraction of the peak learning rate
+            optimizer.step(lr_scale)
+            optimizer.zero_grad()
+            run.finish(step, norm)  # logs, validates and saves, whichever is due
+
+    # Training needs nothing below this line.
 
     def draft(self, states: nf.States, ahead: nf.Ahead, cache: nf.Cache | None = None) -> Iterator[Tensor]:
         """For `sample --draft`: s_1 ... s_d, each from the guesses before it."""

@@ -71,8 +71,6 @@ def fields(*lines, decorator="@dataclass\n"):
 
 @every_variant
 def test_each_scripts_loop_equals_the_default(cls, flags):
-    if cls.__name__ in ("JTP", "BlockDrafter"):
-        pytest.skip("it has no loop of its own")
     assert cls.fit is not nf.Objective.fit
     found = []
     for loop in (cls.fit, nf.Objective.fit):
