@@ -23,6 +23,7 @@ class Config(nf.Config):
     anything: Any = 1
     misannotated: int = 0.5
     weight: int = 1
+    layers_read: frozenset[int] = frozenset()
 
 
 @pytest.mark.parametrize(
@@ -48,6 +49,9 @@ class Config(nf.Config):
         ("depth", "2", 2),
         ("rank", "full", "full"),
         ("rank", 4, 4),
+        ("rank", "4", 4),
+        ("notes", "a", Path("a")),
+        ("layers_read", frozenset([2]), frozenset([2])),
         ("anything", "x", "x"),
         ("misannotated", 0.25, 0.25),
     ],
@@ -79,11 +83,12 @@ def test_a_value_with_one_meaning_gets_it(name, passed, meant):
         ("offsets", "2,x"),
         ("notes", 5),
         ("weight", 0.5),
+        ("layers_read", "25"),
     ],
     ids=lambda value: str(value)[:12],
 )
 def test_any_other_is_refused_by_name(name, passed):
-    with pytest.raises(nf.UserError, match=f"^--{name} [^\n]*$"):
+    with pytest.raises(nf.UserError, match=f"^--{name.replace('_', '-')} [^\n]*$"):
         in_own_types(Config, {name: passed})
 
 
@@ -94,7 +99,7 @@ def test_a_scripts_own_values_pass_unchanged(cls):
 
 
 def test_what_a_run_may_have_stored_still_makes_a_config():
-    stored = dict(weight=0.5, eval_every=173.3, tie=None, zero_init=1, notes="a")
+    stored = dict(weight=0.5, eval_every=173.3, tie=None, zero_init=1, notes="a", rank="4", anything="3")
     found = asdict(Config(**in_own_types(Config, stored, stored=True)))
     assert {name: found[name] for name in stored} == stored | {"notes": Path("a")}
 

@@ -6,7 +6,8 @@ import reprlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import MISSING, Field
-from pathlib import PurePath
+from functools import partial
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, NoReturn, Union, get_args, get_origin, get_type_hints
 
@@ -21,7 +22,7 @@ HEADINGS = {  # of --help's groups, by the first field of each in Config
     "log_every": "logging and saving",
 }  # fmt: skip
 REPEATED = ("prompt_field", "answer_field")  # typed once for each value, since a value may hold a comma
-_SIMPLE = {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}
+_SIMPLE = {bool: "True or False", int: "a whole number", float: "a number", str: "a string", Path: "a path"}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -81,7 +82,7 @@ def _kind(hint: Any, default: Any) -> Kind:
         return Kind(float if float in parts else item.item, item.choices, container, count, others)
     if hint is Any:
         return Kind(hint if default is None else type(default), others=(Any,))
-    return Kind(hint)
+    return Kind(origin)
 
 
 def flag_parser(config: type[Config], **options: Any) -> Parser:
@@ -97,17 +98,10 @@ def flag_parser(config: type[Config], **options: Any) -> Parser:
 
 
 def _add_flag(group: Any, f: Field[Any], kind: Kind) -> None:
-    def read(word: str) -> Any:
-        if (get_origin(kind.item) or kind.item) in (set, frozenset, dict, tuple, list):  # set("25") is {"2", "5"}
-            raise UserError(f"{spelled(f.name)} cannot be typed; annotate it as a tuple, number or str")
-        words = [item for item in word.split(",") if item] if kind.container else [word]
-        values = [_converted(f, kind.item, item) if kind.item in _SIMPLE else kind.item(item) for item in words]
-        return values if kind.container else values[0]
-
-    default, how = _default(f), dict[str, Any](type=read)
+    default, how = _default(f), dict[str, Any](type=partial(_converted, f, kind))
     how["metavar"] = "{" + ",".join(map(str, kind.choices)) + "}" if kind.choices else kind.item.__name__.upper()
     if kind.container:
-        how |= {"action": _Joined, "nargs": "+"}
+        how |= {"action": _Joined, "nargs": "+", "type": str}
         default = default and " ".join(map(str, default if isinstance(default, tuple | list) else [default]))
     elif f.name in REPEATED:
         how["action"] = "append"
@@ -126,10 +120,10 @@ def needed(f: Field[Any]) -> str:
 
 
 class _Joined(argparse.Action):
-    """`2 5` and `2,5` are the same two values."""
+    """`2 5` and `2,5` are the same two values. `in_own_types` converts them."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        setattr(namespace, self.dest, [item for word in values for item in word])
+        setattr(namespace, self.dest, [item for word in values for item in word.split(",") if item])
 
 
 def as_words(flags: dict[str, Any]) -> list[str]:
@@ -166,37 +160,28 @@ def in_own_types(config: type[Config], flags: dict[str, Any], stored: bool = Fal
 
 
 def _own(f: Field[Any], kind: Kind, value: Any, stored: bool) -> Any:
-    allowed = (kind.item, *kind.others, type(_default(f)))  # a default may not fit its own annotation
-
-    def item(x: Any) -> Any:
-        is_path = isinstance(kind.item, type) and issubclass(kind.item, PurePath)
-        simple = str if is_path else kind.item
-        if simple in _SIMPLE and type(x) not in allowed and Any not in allowed and (isinstance(x, str) or not stored):
-            x = _converted(f, simple, x)
-        return kind.item(x) if is_path else x
-
-    if value is None:
-        if not (stored or NoneType in allowed or Any in allowed):
-            raise UserError(f"{spelled(f.name)} cannot be None; leave it out for its default")
-        return None
-    if not kind.container:
-        value = item(value)
+    if value is None or not kind.container:
+        value = _converted(f, kind, value, stored)
     else:
-        if isinstance(value, str) and str not in allowed:
+        if isinstance(value, str) and str not in (kind.item, *kind.others):
             value = value.replace(",", " ").split()
-        value = kind.container(map(item, value if isinstance(value, tuple | list) else [value]))
+        items = value if isinstance(value, tuple | list) else [value]
+        value = kind.container(_converted(f, kind, item, stored) for item in items)
         Config.require(kind.length in (None, len(value)), f"{spelled(f.name)} takes {kind.length} values")
     check_value(f, Literal[kind.choices] if kind.choices else Any, value)
     return value
 
 
-def _converted(f: Field[Any], item: type, value: Any) -> Any:
-    """`value` as a bool, int, float or str, if it has one meaning as such."""
-    with suppress(KeyError, ValueError, argparse.ArgumentTypeError):
-        if item is bool:
-            return _TRUTH[str(value).lower()]
-        if item is str and isinstance(value, str):
-            return value
-        if item is not str and type(value) in (str, int, float):
-            return whole_number(str(value)) if item is int else float(value)
-    raise UserError(f"{spelled(f.name)} must be {_SIMPLE[item]}, not {reprlib.repr(value)}")
+def _converted(f: Field[Any], kind: Kind, value: Any, stored: bool = False) -> Any:
+    """One value. A string is read as a typed word is, and so is a number of another type than the flag's."""
+    allowed = (kind.item, *kind.others, type(_default(f)))  # a default may not fit its own annotation
+    fits = stored or type(value) in allowed or Any in allowed
+    if stored and kind.item is not Path and (str in allowed or Any in allowed):  # a stored "4" was meant as a string
+        return value
+    readers = {bool: lambda word: _TRUTH[word.lower()], int: whole_number, float: float, str: str, Path: Path}
+    if isinstance(value, str) or (not fits and kind.item in (bool, int, float)):
+        with suppress(KeyError, ValueError, argparse.ArgumentTypeError):
+            return readers[kind.item](str(value))  # type: ignore[operator]
+    wanted = _SIMPLE.get(kind.item, f"a {kind.item.__name__}, passed from Python")
+    Config.require(fits, f"{spelled(f.name)} must be {wanted}, not {reprlib.repr(value)}")
+    return value
