@@ -138,9 +138,9 @@ def test_packed_weights_give_the_same_text_and_never_outlive_an_update(monkeypat
         monkeypatch.setattr(onednn, "LEAST_WEIGHTS", 2**18)
         expected.append(greedy(0))
         monkeypatch.setattr(onednn, "LEAST_WEIGHTS", 1)
-        with evaluating(model):
+        with evaluating(model), onednn.packing() as copies:
             assert greedy(0) == greedy(3) == expected[-1]
-            assert model.lm.head.weight in onednn.Packed.shared().copies
+            assert model.lm.head.weight in copies
         model.lm.head.weight.data.neg_()  # which PyTorch's version counter does not see
     assert expected[0] != expected[1]
 

@@ -20,7 +20,7 @@ from hilp import HiLP
 from mtp import MTP
 from nanofuture.data.opening import open_corpus
 from nanofuture.fast.compiling import tf32
-from nanofuture.infer import decode, prompts
+from nanofuture.infer import prompts
 from nanofuture.infer.validation import validate
 from nanofuture.training import loop, memory
 from ntp import NTP
@@ -113,15 +113,13 @@ def heal_a_word(model):
     ],
 )
 def test_only_training_may_attend_with_cudnn(use, cudnn, monkeypatch):
-    attention, decoding, seen = F.scaled_dot_product_attention, decode.decoding, set()
+    attention, seen = F.scaled_dot_product_attention, set()
 
     def watched(*args, **options):
         seen.add(torch.backends.cuda.cudnn_sdp_enabled())
         return attention(*args, **options)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
-    for module in (decode, prompts):
-        monkeypatch.setattr(module, "decoding", lambda model, _: decoding(model, "cuda"))
     use(build(MTP, vocab_size=257, tokenizer="bytes"))
     assert seen == {cudnn} and torch.backends.cuda.cudnn_sdp_enabled()
 

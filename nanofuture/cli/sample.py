@@ -4,7 +4,6 @@ import argparse
 import itertools
 import json
 import sys
-import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -141,7 +140,6 @@ def print_sample(
     sampler, ids = Sampler(**sampling), _checked_ids(model, tokenizer, prompt, chat)
     print("" if chat else _shown(prompt), end="", flush=True)
     counts: Counter[str] = Counter()
-    started = time.perf_counter()
     with evaluating(model):
         for text, token in continue_text(model, tokenizer, ids, budget, sampler, **options):
             counts.update([token.origin] if token else [])
@@ -149,8 +147,7 @@ def print_sample(
             print(f"{paint}{_shown(text)}\033[0m" if paint else _shown(text), end="", flush=True)
     print()
     if options.get("draft"):
-        speed = counts.total() / (time.perf_counter() - started)
-        notice(f"{counts['drafted']} of {counts.total()} tokens were drafted; {speed:.0f} tokens/s")
+        notice(f"{counts['drafted']} of {counts.total()} tokens were drafted")
 
 
 def print_answers(model: Objective, corpus: Corpus, head: str = "ntp") -> None:

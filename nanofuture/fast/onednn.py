@@ -6,8 +6,10 @@ weights, but MKL can take twice as long. oneDNN does not, once it has a packed c
 """
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +22,7 @@ AVAILABLE = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_avail
 LEAST_WORK = 2**22  # multiplications in a product; for fewer, a call to oneDNN costs more than it saves
 LEAST_WEIGHTS = 2**18  # in a matrix that is packed; a smaller one stays in the cache
 MOST_BYTES = 3e9  # of packed copies; any further matrices are left as they are
+_copies: ContextVar[WeakIdKeyDictionary] = ContextVar("copies")  # from each weight to its packed copy
 
 
 def accelerate(model: nn.Module) -> None:
@@ -36,8 +39,7 @@ class Linear(nn.Linear):
         weight, bias = self.weight, self.bias  # each lookup shows in the time to decode a token
         if torch.compiler.is_compiling() or bias is not None or not _is_plain(x, weight):
             return F.linear(x, weight, bias)
-        packed = Packed.current.get() if torch.is_inference_mode_enabled() else None
-        if packed and (copy := packed.copy_of(weight)) is not None:
+        if torch.is_inference_mode_enabled() and (copy := _packed(weight)) is not None:
             return _product(x, copy) if x.dim() > 1 else _product(x[None], copy)[0]
         if x.numel() * len(weight) >= LEAST_WORK and x.dim() > 1 and min(weight.shape) >= 32 and onednn_is_faster():
             return _OneDNN.apply(x, weight)
@@ -91,30 +93,21 @@ class _OneDNN(torch.autograd.Function):
         return dx, linear(x, grad).T.contiguous()
 
 
-class Packed:
-    """The packed copies, each made when first used. Weights must not change from the first `with` of it to the last."""
+@contextmanager
+def packing(copies: WeakIdKeyDictionary | None = None) -> Iterator[WeakIdKeyDictionary]:
+    """Weights get a packed copy when first used. They must not change for as long as these copies are in use."""
+    token = _copies.set(_copies.get(WeakIdKeyDictionary()) if copies is None else copies)
+    try:
+        yield _copies.get()
+    finally:
+        _copies.reset(token)
 
-    current: ContextVar["Packed | None"] = ContextVar("packed", default=None)
 
-    def __init__(self) -> None:
-        self.copies, self.entered = WeakIdKeyDictionary(), list[Any]()
-
-    @classmethod
-    def shared(cls) -> "Packed":
-        """The one that is in force, or else a new one."""
-        return cls.current.get() or cls()
-
-    def __enter__(self) -> Self:
-        self.entered.append(self.current.set(self))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.current.reset(self.entered.pop())
-
-    def copy_of(self, weight: Tensor) -> Tensor | None:
-        if weight.numel() < LEAST_WEIGHTS or type(weight) is not nn.Parameter:
-            return None
-        copy = self.copies.get(weight)
-        if copy is None and weight.nbytes + sum(original.nbytes for original in self.copies) <= MOST_BYTES:
-            copy = self.copies[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 4)
-        return copy
+def _packed(weight: Tensor) -> Tensor | None:
+    copies = _copies.get(None)
+    if copies is None or weight.numel() < LEAST_WEIGHTS or type(weight) is not nn.Parameter:
+        return None
+    copy = copies.get(weight)
+    if copy is None and weight.nbytes + sum(original.nbytes for original in copies) <= MOST_BYTES:
+        copy = copies[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 4)
+    return copy

@@ -11,7 +11,7 @@ import torch
 
 from nanofuture import Cache, Objective, UserError
 from nanofuture.fast.allocator import release_memory
-from nanofuture.fast.onednn import Packed
+from nanofuture.fast.onednn import packing
 from nanofuture.infer.checks import for_decoding
 from nanofuture.infer.decode import Sampler, Stop, as_ids, context_length, decoding, stop_ids, to_host
 
@@ -46,14 +46,14 @@ def generate_batch(
         return len(made[i]) < budgets[i] and not (done and done(i, made[i]))
 
     lengths = {i: min(len(contexts[i]) + budget, T) for i, budget in enumerate(budgets) if budget > 0}
-    with Packed.shared():
-        for batch in batches(model, lengths):
+    with packing():
+        for batch in _batches(model, lengths):
             _decode(model, head, batch, contexts, max(lengths[i] for i in batch), add)
             release_memory()
     return made
 
 
-def batches(model: Objective, lengths: dict[int, int]) -> Iterator[list[int]]:
+def _batches(model: Objective, lengths: dict[int, int]) -> Iterator[list[int]]:
     """The keys of `lengths`, in groups of similar length whose cache fits in CACHE_BYTES."""
     cfg, batch = model.cfg, list[int]()
     per_token = 2 * cfg.layers * cfg.kv_heads * (cfg.head_dim or cfg.width // cfg.heads)
@@ -74,7 +74,7 @@ def _decode(
     device, cache = lm.head.weight.device, Cache(capacity)
     going, n = set(rows), min(len(contexts[i]) for i in rows)  # the next pass reads up to position n
     while going:
-        with decoding(model, device.type):
+        with decoding(model):
             if len(going) <= 0.9 * len(rows):  # dropping the finished ones copies the cache, so it waits for several
                 kept = torch.tensor([place for place, i in enumerate(rows) if i in going], device=device)
                 for key, buffer in cache.buffers.items():

@@ -4,9 +4,9 @@ import functools
 import math
 import operator
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from nanofuture import Cache, Config, Objective, States, UserError
 from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.fast.compiling import uncompiled, without_cudnn_attention
-from nanofuture.fast.onednn import Packed
+from nanofuture.fast.onednn import packing
 from nanofuture.infer.checks import for_decoding
 from nanofuture.infer.pacing import LONGEST, Pacer, draft_costs
 from nanofuture.infer.shortlist import narrowed, shortlist_of
@@ -104,10 +104,6 @@ def to_host(logits: Tensor, model: Objective, shortlist: np.ndarray | None = Non
     return z
 
 
-def _to_device(tokens: list[int], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.array([tokens], np.int64)).to(device)  # quicker than torch.tensor
-
-
 class Drafter:
     """Draws proposals from a method's `draft`, and keeps the cache of that method's own blocks in step."""
 
@@ -128,7 +124,7 @@ class Drafter:
         proposals: list[tuple[int, np.ndarray]] = []
 
         def ahead(k: int) -> Tensor:
-            return _to_device(tokens[start + k : end + k], device)
+            return torch.tensor([tokens[start + k : end + k]], device=device)
 
         new_states = {name: x[:, start:end] for name, x in states.items()}
         for k, h in enumerate(self.model.draft(new_states, ahead, self.cache)):
@@ -151,23 +147,11 @@ class Drafter:
         self.cached = [0] * len(self.cached)
 
 
-def _store(passes: list[tuple[int, States]], store: Cache) -> States:
-    """All states so far, once those of these passes are written, each from its first position on."""
-    for store.length, states in passes:
-        so_far = {name: store.extend(name, x) for name, x in states.items()}
-    passes.clear()
-    return so_far
-
-
-def decoding(model: Objective, device: str) -> AbstractContextManager[Any]:
-    """The settings for a pass on this kind of device. On a CPU, entering those that it does not need would cost 2%."""
-    # Inference mode is the quicker, but in it autocast would cast every weight again for each token.
-    mode = torch.no_grad() if torch.is_autocast_enabled(device) else torch.inference_mode()
-    return _with_plain_kernels(mode, model) if device == "cuda" or model.cfg.compile else mode
-
-
 @contextmanager
-def _with_plain_kernels(mode: AbstractContextManager[Any], model: Objective) -> Iterator[None]:
+def decoding(model: Objective) -> Iterator[None]:
+    """The settings for one pass."""
+    # Inference mode is the quicker, but in it autocast would cast every weight again for each token.
+    mode = torch.no_grad() if torch.is_autocast_enabled(model.device.type) else torch.inference_mode()
     with mode, uncompiled(model), without_cudnn_attention():
         yield
 
@@ -179,7 +163,7 @@ def context_length(cfg: Config) -> int:
 
 def can_draft(model: Objective) -> bool:
     tokens = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    with decoding(model, model.device.type):
+    with decoding(model):
         return next(model.draft(model.lm.states(tokens), lambda k: tokens), None) is not None
 
 
@@ -205,17 +189,19 @@ def generate(
     """
     lm, T = for_decoding(model, model.language_model(head), takes_back=bool(draft)), context_length(model.cfg)
     context, device = as_ids(model, prompt)[-T:], lm.head.weight.device
-    cache, kind, pacer = Cache(min(T, len(context) + tokens)), device.type, None
+    cache, pacer = Cache(min(T, len(context) + tokens)), None
     drafter = Drafter(model, sampler, LONGEST if draft == "auto" else draft, confidence, cache.capacity)
-    passes: list[tuple[int, States]] = []  # their states wait here, so that a pass with no draft does no more work
-    store, packed = Cache(cache.capacity), Packed.shared()
+    store, so_far, packed = Cache(cache.capacity), States(), None  # the drafter reads all the states so far
     most, ends = 0, stop_ids(stop)  # `most` tokens are drafted for the next pass
     while tokens > 0:
-        with decoding(model, kind), packed:  # for one pass, since the caller's code runs at each `yield`
-            proposals = drafter.propose(_store(passes, store), context, most) if most > 0 else []
+        with decoding(model), packing(packed) as packed:  # for one pass: the caller runs at each `yield`
+            proposals = drafter.propose(so_far, context, most) if most > 0 else []
             unseen, before = context[cache.length :] + [token for token, _ in proposals], len(context)
-            states = lm.states(_to_device(unseen, device), cache)
+            states = lm.states(torch.tensor([unseen], device=device), cache)
             logits = to_host(lm.head(states[lm.reads][0, -len(proposals) - 1 :]), model)
+            if draft:
+                store.length = cache.length
+                so_far = {name: store.extend(name, x) for name, x in states.items()}
             if draft == "auto" and not pacer:
                 pacer = Pacer(draft_costs(model, states, drafter.head))
         for token in sampler.verify(logits, proposals):
@@ -224,15 +210,12 @@ def generate(
             yield token
             context.append(token.id)
             tokens -= 1
-        if draft:
-            passes.append((cache.length, states))
         cache.length = len(context) - 1  # the rollback
         if pacer:
             pacer.record(len(proposals), accepted=len(context) - before - 1)
         most = min(pacer.length() if pacer else drafter.depth, tokens - 1, T - len(context))
         if len(context) > T:
             context, cache.length = context[-(T // 2) :], 0
-            passes.clear()
             drafter.restart()
 
 

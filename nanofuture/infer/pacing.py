@@ -6,7 +6,6 @@ keeps its distribution. Costs are in plain passes of the model.
 
 import itertools
 from collections.abc import Iterable
-from contextlib import ExitStack
 
 import torch
 from torch import nn
@@ -34,9 +33,7 @@ def draft_costs(model: Objective, states: States, draft_head: Unembedding) -> li
     sampling = 2 + model.cfg.vocab_size / LOGITS_A_CALL
     called: list[nn.Module] = []
     guesses = []
-    with ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_hook(lambda module, *_: called.append(module)))
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: called.append(module)):
         last = {name: x[:, -1:] for name, x in states.items()}
         for _ in itertools.islice(model.draft(last, lambda _: token, Cache(1)), 2):
             guesses.append(_work([*called, draft_head]) + sampling)

@@ -18,7 +18,7 @@ import torch
 from nanofuture import Config, Objective
 from nanofuture.data.task_files import is_task
 from nanofuture.data.tokenizer import Tokenizer
-from nanofuture.infer.batched import batches, generate_batch
+from nanofuture.infer.batched import generate_batch
 from nanofuture.infer.decode import Sampler, Token, context_length, decoding, generate
 
 BACK = 8  # the most tokens that are taken back; " riv" may be " r" and "iv"
@@ -50,7 +50,7 @@ def continue_texts(
     tokens: Sequence[int],
     samplers: list[Sampler],
     head: str = "ntp",
-    until: Sequence[Sequence[str]] | None = None,
+    until: Sequence[Sequence[str]] = (),
 ) -> list[str]:
     """Each prompt's new text, in batches. The i-th has up to tokens[i], and ends before any string in until[i]."""
     healed = heal(model, tokenizer, prompts, samplers, head)
@@ -61,15 +61,14 @@ def continue_texts(
 
     def ended(i: int, ids: list[int]) -> bool:
         so_far = text(i, ids)
-        return any(stop in so_far for stop in stops[i])
+        return any(stop in so_far for stop in until[i])
 
-    stops = until or [()] * len(prompts)
     left = [n - bool(added) for n, (_, added) in zip(tokens, healed)]
     starts = [ids for ids, _ in healed]
     made = generate_batch(model, starts, left, samplers, tokenizer.ends, head, ended if until else None)
     texts = [text(i, ids) for i, ids in enumerate(made)]
-    for i, its_stops in enumerate(stops):
-        for stop in its_stops:
+    for i, stops in enumerate(until):
+        for stop in stops:
             texts[i] = texts[i].partition(stop)[0]
     return texts
 
@@ -79,28 +78,18 @@ def heal(
 ) -> list[tuple[list[int], bytes]]:
     """For each prompt, ids whose text begins with its own, drawn by their probability, and the bytes that they add."""
     lm, T = model.language_model(head), context_length(model.cfg)
-    device, healed = lm.head.weight.device, [(prompt[-T:], b"") for prompt in prompts]
-    if reads_whole_prompts(model.cfg):
-        return healed
-    copies: dict[tuple[int, ...], list[int]] = {}  # equal prompts are read once
-    for i, (prompt, _) in enumerate(healed):
-        copies.setdefault(tuple(prompt), []).append(i)
-    endings = {same[0]: _endings(tokenizer, prompt) for prompt, same in copies.items()}
-    open_ended = {
-        i: len(healed[i][0]) for i, found in endings.items() if sum(len(ids) for _, ids in found.values()) > 1
-    }
-    for batch in batches(model, open_ended):
-        # A first token follows the end of a document. Padding comes last, where no earlier position sees it.
-        contexts = [([] if min(endings[i]) else [tokenizer.eot]) + healed[i][0][:-1] for i in batch]
-        longest = max(map(len, contexts))
-        with decoding(model, device.type):
-            padded = torch.tensor([ids + [0] * (longest - len(ids)) for ids in contexts], device=device)
-            for i, context, h in zip(batch, contexts, lm.states(padded)[lm.reads]):
-                prompt = healed[i][0]
-                h = h[: len(context)][min(endings[i]) - len(prompt) :]
-                log_p = lm.head(h).float().log_softmax(-1).cpu().numpy()  # for the positions from the first ending on
-                for copy in copies[tuple(prompt)]:
-                    healed[copy] = _choose(tokenizer, prompt, endings[i], log_p, samplers[copy])
+    healed = []
+    for prompt, same in itertools.groupby(zip(prompts, samplers), key=lambda job: job[0][-T:]):  # it is read once
+        endings = {} if reads_whole_prompts(model.cfg) else _endings(tokenizer, prompt)
+        if sum(len(ids) for _, ids in endings.values()) <= 1:
+            healed += [(prompt, b"") for _ in same]
+            continue
+        context = ([] if min(endings) else [tokenizer.eot]) + prompt[:-1]  # a first token follows the end of a document
+        with decoding(model):
+            h = lm.states(torch.tensor([context], device=model.device))[lm.reads][0]  # (positions, D)
+            logits = lm.head(h[min(endings) - len(prompt) :])  # for the positions from the first ending on
+        log_p = logits.float().log_softmax(-1).cpu().numpy()
+        healed += [_choose(tokenizer, prompt, endings, log_p, sampler) for _, sampler in same]
     return healed
 
 

@@ -18,7 +18,4 @@ def narrowed(head: Unembedding, ids: Tensor) -> Unembedding:
     """A copy of the head that has logits for these ids only."""
     V = len(head.weight)
     cut = {id(p): nn.Parameter(p[ids], requires_grad=False) for p in head.parameters() if p.shape[:1] == (V,)}
-    # As many logits at once as before, if --logit-chunk is given.
-    cfg = copy.copy(head.cfg)
-    cfg.logit_chunk = cfg.logit_chunk and cfg.logit_chunk * (V // len(ids))
-    return copy.deepcopy(head, cut | {id(head.cfg): cfg})  # which takes these for the copies of what they replace
+    return copy.deepcopy(head, cut | {id(head.cfg): head.cfg})  # which takes these for the copies of what they replace

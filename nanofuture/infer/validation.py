@@ -18,7 +18,7 @@ from nanofuture.base.ranks import rank, ranks, summed
 from nanofuture.data.corpus import Corpus
 from nanofuture.data.examples import TaskCorpus
 from nanofuture.fast.compiling import autocast_once, uncompiled, without_cudnn_attention
-from nanofuture.fast.onednn import Packed
+from nanofuture.fast.onednn import packing
 from nanofuture.infer.answers import accuracies, prompt_lengths
 from nanofuture.infer.batched import generate_batch
 from nanofuture.infer.decode import Drafter, Sampler, can_draft, to_host
@@ -31,7 +31,7 @@ SAMPLE_TOKENS = 2**14  # what a method's own `evaluate` sees
 @contextmanager
 def evaluating(model: Objective) -> Iterator[None]:
     training = model.training
-    with torch.no_grad(), autocast_once(model), uncompiled(model), without_cudnn_attention(), Packed.shared():
+    with torch.no_grad(), autocast_once(model), uncompiled(model), without_cudnn_attention(), packing():
         model.eval()
         try:
             yield
@@ -197,8 +197,6 @@ def latent_health(name: str, latents: list[torch.Tensor]) -> dict[str, float]:
     """Two signs of collapse in rows (n, D): how many directions they vary in, and how much of them varies at all."""
     x = torch.cat(latents).cpu().double()
     variances = torch.linalg.eigvalsh(x.T.cov(correction=0).nan_to_num()).clamp(min=1e-30)
-    rank, spread = (
-        torch.special.entr(variances / variances.sum()).sum().exp(),
-        variances.sum() / x.square().sum(1).mean(),
-    )
+    rank = torch.special.entr(variances / variances.sum()).sum().exp()
+    spread = variances.sum() / x.square().sum(1).mean()
     return {f"{name}_rank": rank.item(), f"{name}_spread": spread.item()}
