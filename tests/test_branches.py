@@ -143,7 +143,9 @@ def test_init_from_names_what_does_not_fit(text, tmp_path):
     words = ["--init-from", train(NTP, text, tmp_path / "a").cfg.out, "--out", tmp_path / "b"]
     assert "--size tiny, not 124m" in refusal(NTP, *words, "--size", "124m")
     words[1] = train(OBJECTIVES["ncp"], text, tmp_path / "c").cfg.out
-    assert "NCP's has weights that NTP's lacks" in refusal(NTP, *words)
+    assert "in that NCP, and absent here" in refusal(NTP, *words)
+    words[1] = tmp_path / "a"
+    assert "--tie False, not True" in refusal(NTP, *words, "--tie")
 
 
 def test_each_change_is_recorded_with_its_step_and_only_if_it_trains(text, tmp_path, capsys):

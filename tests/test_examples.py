@@ -142,9 +142,8 @@ def test_any_run_gets_a_drafter_that_leaves_it_alone_and_opens_by_itself(script,
     assert sample(BlockDrafter, "moved", "--draft", "7") == expected
 
 
-def test_a_released_run_gets_one_too(text, tmp_path, capsys):
+def test_a_released_run_gets_one_too(text, tmp_path):
     model = drafter_for(RELEASED / "ncp", tmp_path / "first", data=text, concept_gate=True)
-    assert "ncp_ablations.py differs from the source that trained" in capsys.readouterr().err
     same(model.lm.state_dict(), nf.load(NCP, RELEASED / "ncp").lm.state_dict(), 0)
     same(drafter_for(tmp_path / "first", tmp_path / "further", lr=0).state_dict(), model.state_dict(), 0)
 

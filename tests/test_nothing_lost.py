@@ -129,6 +129,28 @@ def test_a_run_whose_checkpoint_its_disk_cannot_hold_is_refused(optimizer, text,
     train(NTP, text, tmp_path / "b", **flags)
 
 
+@pytest.mark.parametrize("resumed", [False, True])
+@pytest.mark.parametrize(("keep", "save"), [(0, 4), (2, 0), (3, 2), (3, 5), (2, 3), (6, 6)])
+def test_the_room_that_a_run_asks_for_is_the_most_that_it_uses(keep, save, resumed, text, tmp_path, monkeypatch):
+    flags = dict(steps=6, width=128, ffn=256, keep_every=keep, save_every=save, eval_every=0, resume=True)
+    for name in "ab" if resumed else "":
+        train(NTP, text, tmp_path / name, **flags, stop_at=1)
+    counts, replace = [], os.replace
+
+    def counting(source, path):
+        counts.append(len({file.stat().st_ino for file in tmp_path.glob("a/*.pt*")}))
+        replace(source, path)
+
+    monkeypatch.setattr(os, "replace", counting)
+    train(NTP, text, tmp_path / "a", **flags)
+    most = (max(counts) - resumed) * (tmp_path / "a/checkpoint.pt").stat().st_size
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (10**12, 0, 0.95 * most))
+    with pytest.raises(nf.UserError, match=f"needs room for {max(counts) - resumed},"):
+        train(NTP, text, tmp_path / "b", **flags)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (10**12, 0, most))
+    train(NTP, text, tmp_path / "b", **flags)
+
+
 @needs_packages("tensorboard")
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # its writer has a thread

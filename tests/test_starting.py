@@ -85,6 +85,13 @@ def test_a_jobs_log_has_plain_lines_and_says_when_the_data_repeats(tmp_path, mon
     assert re.findall(r"step (\d): all of the training data has been read", said) == ["3"]
 
 
+def test_a_first_stage_is_handed_flags_that_could_not_be_typed(text, tmp_path):
+    cfg = nf.Config(**SHAPE, data=text, out=str(tmp_path), steps=1, optimizer="adamw", muon_momentum=0.5, device="cpu")
+    with pytest.raises(nf.UserError, match="--muon-momentum has no effect"):
+        nf.train(NTP, **asdict(cfg))
+    assert nf.train_first(NTP, cfg, "stage").cfg.optimizer == "adamw"
+
+
 def test_a_disk_that_reports_no_size_is_written_to(text, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: (0, 0, 0))
     assert nf.progress(train(NTP, text, tmp_path).cfg.out)["step"] == 4

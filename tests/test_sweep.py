@@ -306,8 +306,8 @@ def test_a_dry_run_trains_nothing(sweep):
     [
         ([], "name the methods"),
         (["ntp", "nope"], "no method"),
-        (["ntp", "absent.py"], "no script"),
-        (["ntp", ROOT / "bench.py"], "not a method file"),
+        (["ntp", "absent.py"], "no method"),
+        (["ntp", ROOT / "bench.py"], "no method"),
         (["ntp", "hilp --window 0"], "--window"),
         (["ntp", "hilp", "--window", "2"], "put it in the quotes"),
         (["ntp", "--grid", "lr"], "FLAG=V,V"),

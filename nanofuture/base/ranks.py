@@ -21,16 +21,9 @@ def summed(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def least(value: float) -> float:
-    """The smallest of the ranks' values."""
-    x = torch.tensor(value, dtype=torch.float64)
+def of_every_rank(value: Any) -> list[Any]:
+    """Each rank's value, in the order of the ranks. Every rank waits here for the others."""
+    values = [value] * ranks()
     if ranks() > 1:
-        dist.all_reduce(x, dist.ReduceOp.MIN)
-    return x.item()
-
-
-def from_first_rank(value: Any) -> Any:
-    box = [value]
-    if ranks() > 1:
-        dist.broadcast_object_list(box, device=torch.device("cpu"))
-    return box[0]
+        dist.all_gather_object(values, value)
+    return values

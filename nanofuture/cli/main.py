@@ -37,12 +37,8 @@ def main(cls: type[Objective], argv: list[str] | None = None) -> None:
             parser.add_argument("--allow-changed-code", action="store_true", help=anyway)
             command(cls, parser, argv[1:])
         else:
-            _train(cls, argv)
-
-
-def _train(cls: type[Objective], argv: list[str]) -> None:
-    usage = "%(prog)s [flags]  |  %(prog)s {sample,inspect,eval,probe,export} RUN [--help]"
-    parser = flag_parser(cls.config_class(), usage=usage, description=sys.modules[cls.__module__].__doc__)
-    trained = train_with(cls, vars(parser.parse_args(argv)))
-    if is_first_rank():
-        close(*trained)
+            usage = "%(prog)s [flags]  |  %(prog)s {sample,inspect,eval,probe,export} RUN [--help]"
+            parser = flag_parser(cls.config_class(), usage=usage, description=sys.modules[cls.__module__].__doc__)
+            trained = train_with(cls, vars(parser.parse_args(argv)))
+            if is_first_rank():
+                close(*trained)

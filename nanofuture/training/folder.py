@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.serialization import config as serialization
 
 from nanofuture import Objective, UserError
 from nanofuture.base.arguments import in_own_types, plain
@@ -30,7 +31,7 @@ FORMAT = 1
 SCHEDULE = ("steps", "lr", "clip", "warmup", "decay", "warmup_from", "added_lr", "embed_lr_scale")
 WRITTEN = (  # the names that a run may write in its folder
     "config.json", "log.jsonl", "optimizer.txt", "checkpoint.pt", "checkpoint-*.pt", "best.pt", "tensorboard",
-    "method.py", "task.py", "nanofuture", "tokenizer", "from-step-*", "source.tmp",
+    "method.py", "task.py", "nanofuture", "tokenizer", "from-step-*",
 )  # fmt: skip
 
 
@@ -164,10 +165,9 @@ class RunFolder:
             "versions": {"python": platform.python_version(), "torch": torch.__version__},
         }
         try:
-            text = json.dumps(info, indent=2, default=_storable)
-        except TypeError as error:
-            raise UserError(f"a flag cannot be stored ({error}); use numbers, strings, paths or tuples") from error
-        self.folder.mkdir(parents=True, exist_ok=True)
+            text = json.dumps(info, indent=2, default=plain)
+        except (TypeError, ValueError) as error:
+            raise UserError("a flag's value cannot be stored; use numbers, strings, paths or tuples") from error
         # config.json comes first, since it marks the folder as a run.
         write_atomically(self.config, lambda file: file.write(text.encode()))
         if not self.checkpoint.exists():
@@ -203,12 +203,8 @@ class RunFolder:
         with self.log.open("ab") as log:
             os.fsync(log.fileno())
             state = state | {"format": FORMAT, "log_size": log.tell()}
-        before = torch.serialization.get_crc32_options()
-        torch.serialization.set_crc32_options(True)  # `restore` needs the checksums
-        try:
+        with serialization.patch("save.compute_crc32", True):  # type: ignore[attr-defined]  # `restore` checks them
             write_atomically(self.checkpoint, lambda file: torch.save(state, file))
-        finally:
-            torch.serialization.set_crc32_options(before)
         self.unsaved.unlink(missing_ok=True)
         self.make_copies(state)
 
@@ -219,18 +215,15 @@ class RunFolder:
 
     def restore(self, weights: bool = True) -> dict[str, Any]:
         """The checkpoint, if its checksums hold. A caller that reads no tensor can spare theirs with `weights`."""
-        if self.names_a_checkpoint and not self.checkpoint.exists():
-            others = listed(path.name for path in self.other_checkpoints()) or "none"
-            raise UserError(f"there is no {self.checkpoint}; that folder has {others}")
         if not self.checkpoint.exists():
-            raise UserError(f"{self.folder} has no checkpoint yet; train it further with --resume")
+            others = listed(path.name for path in self.other_checkpoints())
+            way_out = f"that folder has {others}" if others else "train the run further with --resume"
+            raise UserError(f"there is no {self.checkpoint}; {way_out}")
         try:
             with zipfile.ZipFile(self.checkpoint) as archive:
                 for member in archive.infolist():
                     if weights or "/data/" not in member.filename:
-                        with archive.open(member) as file:
-                            while file.read(2**20):  # raises at the end if the checksum is wrong; torch never looks
-                                pass
+                        archive.read(member)  # raises if the checksum is wrong; torch never looks
             return torch.load(self.checkpoint, map_location="cpu", weights_only=True, mmap=True)
         except (PermissionError, MemoryError):
             raise
@@ -258,9 +251,3 @@ def script_of(cls: type[Objective]) -> str:
         if source.name == "method.py" and describes_a_run(folder / "config.json"):
             return RunFolder(folder).describe()["script"]
     return source.name
-
-
-def _storable(value: Any) -> Any:
-    if (simple := plain(value)) is value:
-        raise TypeError(f"it holds a {type(value).__name__}")
-    return simple

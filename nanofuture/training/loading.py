@@ -13,19 +13,17 @@ M = TypeVar("M", bound=Objective)
 
 def load(cls: type[M], folder: str | Path, allow_changed_code: bool = False) -> M:
     """The trained module, on the CPU, in fp32 and in eval mode. On a pretrained model, its own parts are untrained."""
-    if not is_pretrained(folder):
-        return load_run(cls, RunFolder(folder), allow_changed_code)
-    parent = Parent(str(folder), cls)
-    flags = parent.info["flags"] | parent.script_defaults | {"freeze": False} | ON_THE_CPU
-    parent.fill(model := build_aside(cls, cls.config_class()(**flags)))
-    return model.eval()
-
-
-def load_run(cls: type[M], run: RunFolder, allow_changed_code: bool) -> M:
-    run.describe(cls)  # so that a folder which is no run is told so
-    state = run.restore()
-    model = build_aside(cls, cls.config_class()(**run.flags(cls, at=state["step"] - 1) | ON_THE_CPU))
-    run.load_weights(model, state, allow_changed_code)
+    if is_pretrained(folder):
+        parent = Parent(str(folder), cls)
+        flags = parent.info["flags"] | parent.script_defaults | {"freeze": False}
+        model = build_aside(cls, cls.config_class()(**flags | ON_THE_CPU))
+        parent.fill(model)
+    else:
+        run = RunFolder(folder)
+        run.describe(cls)  # so that a folder which is no run is told so
+        state = run.restore()
+        model = build_aside(cls, cls.config_class()(**run.flags(cls, at=state["step"] - 1) | ON_THE_CPU))
+        run.load_weights(model, state, allow_changed_code)
     return model.eval()
 
 

@@ -13,7 +13,7 @@ import torch
 
 from nanofuture import Objective, UserError
 from nanofuture.base.console import notice, out_of_memory
-from nanofuture.base.ranks import least, ranks
+from nanofuture.base.ranks import of_every_rank, ranks
 from nanofuture.config import GPU_SIZES, Config
 from nanofuture.training.device import pick_device
 from nanofuture.training.meter import Metrics, estimate
@@ -55,7 +55,7 @@ def available_bytes(cfg: Config) -> float:
     elif hasattr(os, "sysconf"):
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         here = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *container_limits()]) // ranks_here
-    return least(here)
+    return min(of_every_rank(here))
 
 
 def needed(cls: type[Objective], cfg: Config, processes: int) -> Metrics:

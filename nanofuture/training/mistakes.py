@@ -35,9 +35,7 @@ def check_flags(cfg: Config, origin: Origin, corpus: Corpus, given: dict[str, An
     size = corpus.tokenizer.size
     cfg.require(cfg.vocab_size >= size, f"--vocab-size must be at least {size}, the tokenizer's")
     cfg.require(cfg.batch_size >= ranks(), f"--batch-size must be at least the number of ranks, {ranks()}")
-    corpus.batch(cfg, 0)
-    for _ in corpus.validation(cfg, cfg.eval_tokens):
-        pass  # bad data is refused now, not hours into the run
+    next(corpus.validation(cfg, cfg.eval_tokens))  # a bad validation split is refused now, not hours into the run
 
 
 def _check_new_run(cfg: Config, given: dict[str, Any]) -> None:
@@ -61,19 +59,23 @@ def _check_new_run(cfg: Config, given: dict[str, Any]) -> None:
             notice(f"{spelled(name)} is {value} for this size, data or starting model; type it to use {default}")
 
 
-def check_space(model: Objective) -> None:
-    """The next checkpoint must fit. It has the weights, and one more tensor for each under Muon, or two under AdamW."""
+def check_space(model: Objective, origin: Origin) -> None:
+    """The checkpoints must fit. Each has the weights, and one more tensor for each under Muon, or two under AdamW."""
+    cfg = model.cfg
+    later = range(origin.step + 1, min(cfg.stop_at or cfg.steps, cfg.steps))  # the steps before the last
+    kept, saved = (later[-later.start % every :: every] if every else () for every in (cfg.keep_every, cfg.save_every))
+    count = len({*kept, *sorted([*kept, *saved])[-1:]}) + 1  # the last is written before the previous one goes
+    if origin.checkpoint and not origin.branching:  # the one that it resumes from gives its room back
+        count = max(count - 1, 1)
     weights = sum(x.nbytes for x in [*model.parameters(), *model.buffers()])
     size = weights + sum(p.nbytes * (1 if recipe.piece else 2) for p, recipe in recipes(model).items())
-    folder = Path(model.cfg.out or "runs").absolute()
+    folder = Path(cfg.out or "runs").absolute()
     total, _, free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
-    if total and size > free:  # some network disks report no size at all
-        raise UserError(
-            f"a checkpoint takes {size / 1e9:.3g} GB, but the disk has {free / 1e9:.3g} GB free; "
-            "free some space, or choose another --out"
-        )
+    cost = f"a checkpoint takes {size / 1e9:.3g} GB, and this run needs room for {count}"
+    if total and count * size > free:  # some network disks report no size at all
+        raise UserError(f"{cost}, but the disk has {free / 1e9:.3g} GB free; free some space, or choose another --out")
     if size > 1e9:
-        notice(f"a checkpoint takes {size / 1e9:.3g} GB; leave room for three, and for any that --keep-every keeps")
+        notice(f"{cost}, or one more if best.pt is an earlier one")
 
 
 def try_forward(model: Objective, batch: Batch) -> set[tuple[int, bool]]:
@@ -109,8 +111,6 @@ def check_targets(model: Objective, corpus: Corpus) -> None:
 def check_typed_flags(model: Objective, typed: dict[str, Any], stored: dict[str, Any]) -> None:
     """Refuse a flag that is certain to have no effect, unless it only repeats its default or its stored value."""
     cfg = model.cfg
-    if "data_kind" in typed:  # nobody can type that, so these are all of a Config's flags, as from `train_first`
-        return
     defaults = {name: f.default for name, f in cfg.declared().items()} | SIZES.get(str(cfg.size), {})
     for name in (name for name, value in typed.items() if value not in (None, defaults[name], stored.get(name))):
         f = cfg.declared()[name]

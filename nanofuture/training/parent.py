@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nanofuture import Objective, Transformer
 from nanofuture.base.arguments import in_own_types
-from nanofuture.base.console import listed, notice
+from nanofuture.base.console import notice
 from nanofuture.config import CLASSIC, Config
 from nanofuture.data.corpus import Corpus
 from nanofuture.data.opening import WHERE_FROM
@@ -123,11 +123,9 @@ class Parent:
             f"{whose} has the tokenizer {theirs['tokenizer']}, whose ids mean other text than those of "
             f"{cfg.tokenizer}; leave --tokenizer out",
         )
-        tied = "ties its head to its embeddings" if theirs["tie"] else "has a head of its own"
-        cfg.require(theirs["tie"] == cfg.tie, f"{whose} {tied}; leave --tie and --no-tie out")
         cfg.require(not (theirs["pretrained"] and cfg.size), f"{whose} brings its own shape; leave --size out")
-        for name in SHAPE:
-            differs = f"{spelled(name)} {theirs[name]}, not {getattr(cfg, name)}; leave {spelled(name)} out"
+        for name in (*SHAPE, "tie"):
+            differs = f"{spelled(name)} {theirs[name]}, not {getattr(cfg, name)}; leave that flag out"
             cfg.require(theirs[name] == getattr(cfg, name), f"{whose} has another shape: {differs}")
 
     def batches_seen(self, cfg: Config, corpus: Corpus) -> int:
@@ -152,18 +150,13 @@ class Parent:
         theirs, objective = _by_plain_name(self.checkpoint["model"]), self.info["objective"]
         if any(name in theirs for name in in_lm if name not in needed):  # it brings the added parts too: all of them
             needed = in_lm
-        lacking = [name for name in needed if name not in theirs]
-        surplus = [name for name in theirs if name.startswith("lm.") and name not in ours]
-        if lacking or surplus:
-            whose, other = (type(model).__name__, objective) if lacking else (objective, type(model).__name__)
-            raise UserError(
-                f"--init-from {self.name} holds another kind of model: {whose}'s has weights that {other}'s lacks "
-                f"({listed(lacking or surplus)}); start from a run of the same script, flags and backbone"
-            )
-        for name in sorted(name for name in ours.keys() & theirs.keys() if name.startswith("lm.")):
-            here, there = tuple(ours[name].shape), tuple(theirs[name].shape)
-            differs = f"--init-from {self.name} has another shape: {name} is {there} there and {here} here"
-            Config.require(here == there, differs)
+        for name in [*needed, *(name for name in theirs if name.startswith("lm."))]:
+            here, there = (tuple(weights[name].shape) if name in weights else "absent" for weights in (ours, theirs))
+            if here != there:
+                raise UserError(
+                    f"--init-from {self.name} holds another kind of model: {name} is {there} in that {objective}, "
+                    f"and {here} here; start from a run of the same script, flags and backbone"
+                )
         twins = self._twins(self._filled(model), whole=needed == in_lm)
         provenance.check_parent(model, self.run.folder, self.checkpoint, objective, twins)
 

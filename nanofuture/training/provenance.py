@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanofuture import LanguageModel, Objective, Transformer, UserError
+from nanofuture import Config, LanguageModel, Objective, Transformer, UserError
 from nanofuture.base.console import listed, notice
 from nanofuture.data.tokenizer import Tokenizer
 from nanofuture.fast.compiling import exactly
@@ -64,19 +64,14 @@ def scripts(*classes: type) -> dict[str, bytes]:
 
 
 def keep(folder: Path, step: int, model: Objective) -> None:
-    """Copy the source that is about to train the run from `step` on."""
-    scratch, stage = folder / "source.tmp", folder / f"from-step-{step}"
-    for stale in (scratch, stage if step else folder / PACKAGE.name):  # of a start that saved nothing
-        shutil.rmtree(stale, ignore_errors=True)
-    for name, text in (RUNNING | scripts(*classes_of(model))).items():
-        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-        (scratch / name).write_bytes(text)
-    if step:
-        scratch.rename(stage)
-    else:
-        for path in list(scratch.iterdir()):
-            path.replace(folder / path.name)
-        scratch.rmdir()
+    """Copy the source that is about to train the run from `step` on. No checkpoint refers to it until it is whole."""
+    place, files = folder / f"from-step-{step}" if step else folder, RUNNING | scripts(*classes_of(model))
+    shutil.rmtree(place if step else place / PACKAGE.name, ignore_errors=True)  # of a start that saved nothing
+    for name, text in files.items():
+        path = place / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not (path.exists() and path.read_bytes() == text):  # it may be the very script that is running
+            path.write_bytes(text)
 
 
 def own_script(folder: Path, step: int) -> Path:
@@ -136,18 +131,20 @@ def _computes_the_same(model: Objective, folder: Path, checkpoint: dict[str, Any
     return bool(difference.norm() <= (TOLERANCE if alike else LOOSE_TOLERANCE) * sample["logits"].norm())
 
 
-def _object_to(folder: Path, step: int, allowed: bool, *classes: type) -> None:
-    fault = f"the model in {folder} no longer computes what it did when it was trained"
-    if not allowed:
-        raise UserError(f"{fault}; {explanation(folder, step, *classes)}. To go on anyway, add --allow-changed-code")
-    notice(fault)
+def _require_the_same(
+    models: Iterable[Objective], folder: Path, checkpoint: Any, allowed: bool, *classes: type
+) -> None:
+    if not any(_computes_the_same(model, folder, checkpoint) for model in models):
+        fault = f"the model in {folder} no longer computes what it did when it was trained"
+        way_out = explanation(folder, checkpoint["step"], *classes)
+        Config.require(allowed, f"{fault}; {way_out}. To go on anyway, add --allow-changed-code")
+        notice(fault)
 
 
 def check(model: Objective, folder: Path, checkpoint: dict[str, Any], allow_changed_code: bool) -> None:
     """For a model that has loaded this checkpoint of the run in `folder`."""
     step, classes = checkpoint["step"], classes_of(model)
-    if not _computes_the_same(model, folder, checkpoint):
-        _object_to(folder, step, allow_changed_code, *classes)
+    _require_the_same([model], folder, checkpoint, allow_changed_code, *classes)
     for name in changed_files(folder, step, scripts(*classes)):  # its losses or its drafts may differ
         notice(f"{name} differs from the source that trained this run; that was {own_script(folder, step)}")
 
@@ -156,19 +153,11 @@ def check_parent(
     model: Objective, folder: Path, checkpoint: dict[str, Any], objective: str, as_stored: Iterable[Objective]
 ) -> None:
     """For --init-from a run of `objective`. Some model of `as_stored` must compute what that run did."""
-    made_by, step = classes_of(model)[1], checkpoint["step"]
+    made_by = classes_of(model)[1]
     if issubclass(made_by, Objective) and objective not in (made_by.__name__, type(model).__name__):
         raise UserError(
             f"{folder} is a run of {objective}, but its script's model is {made_by.__name__}'s; "
             "if it is a stage of another run, name that run"
         )
-    if not any(_computes_the_same(parent, folder, checkpoint) for parent in as_stored):
-        classes = classes_of(model) if type(model).__name__ == objective else ()
-        _object_to(folder, step, model.cfg.allow_changed_code, *classes)
-    kept = [path.read_bytes().splitlines() for path in own_script(folder, step).parent.glob("*.py")]
-    for path in source_files(made_by):
-        if kept and path.is_file() and path.read_bytes().splitlines() not in kept:
-            notice(
-                f"{path} differs from the source that trained {folder}, so its model may too; "
-                f"to use that source, copy it from there to ./{path.name}"
-            )
+    classes = classes_of(model) if type(model).__name__ == objective else ()
+    _require_the_same(as_stored, folder, checkpoint, model.cfg.allow_changed_code, *classes)

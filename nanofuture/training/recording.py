@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,7 +16,7 @@ from torch import Tensor
 from nanofuture import Batch, Objective, UserError
 from nanofuture.base.console import Diverged, notice
 from nanofuture.base.disk import link_atomically
-from nanofuture.base.ranks import from_first_rank, rank, ranks, summed
+from nanofuture.base.ranks import of_every_rank, rank, ranks, summed
 from nanofuture.data.corpus import Corpus, hashed
 from nanofuture.infer.checks import check_causality
 from nanofuture.infer.validation import loss_on, validate
@@ -41,13 +42,11 @@ class StoredRun(Run):
         self.first = self.done = self.saved = state["step"]  # steps before this start, finished, and in the checkpoint
         self.branched = state.get("branched", False)
         self.torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self.validated = 0  # the latest step at which this process validated
         self.last = min(cfg.stop_at or cfg.steps, cfg.steps)
         self.stored_optimizer, self.earlier_seconds = state.get("optimizer"), state["seconds"]
         super().__init__(model, self._read_ahead if corpus.on_disk else self.batch, range(self.done, self.last))
         self.reader, self.ahead = ThreadPoolExecutor(1), dict[int, Future[Batch]]()
         self.best = self._best_so_far()
-        self.may_leak = not is_frozen(model)  # a frozen run logs the loss over its shortlist, which is lower
 
     def batch(self, step: int) -> Batch:
         """This rank's part of it."""
@@ -89,7 +88,7 @@ class StoredRun(Run):
             if self.saved < self.done:  # the loop stopped early of its own accord
                 self._read()
                 self._save()
-        if self.best and self.best["step"] < self.validated:
+        if self.best and self.best["step"] < self.done == cfg.steps:
             step, scores = self.best["step"], in_words(self.best["scores"])
             notice(f"the best model is {self.folder.best}, of step {step} ({scores}), not the last")
         if self.signals:  # the signal came in the last step, and a later stage of the run must not start
@@ -142,8 +141,7 @@ class StoredRun(Run):
             scores = validate(self.objective, self.corpus, cfg.eval_tokens)
             self._log(scores)
             notice(f"step {self.done}: {in_words(scores)}")
-            self._compare_with_validation(step, metrics.get("ntp", math.inf), scores.get("val_loss", 0.0))
-            self.validated = self.done
+            self._compare_with_validation(step, metrics.get("ntp"))
             best = self._if_best(scores)
         if saving or best:
             self._save(keeping, best)
@@ -151,12 +149,12 @@ class StoredRun(Run):
             notice(f"stopped at step {self.done} and saved; continue with --resume --out {cfg.out}")
             raise SystemExit(128 + (self.signals[0] if self.signals else signal.SIGTERM))
 
-    def _compare_with_validation(self, step: int, logged: float, val_loss: float) -> None:
+    def _compare_with_validation(self, step: int, logged: float | None) -> None:
         """`forward` may show the model later tokens in a way that validation, which calls `lm` itself, does not."""
-        if self.may_leak and self.objective.left_to_right and _far_below(logged, val_loss):  # or it only overfits
-            honest = summed(torch.tensor(loss_on(self.objective, self.batch(step)))).item() / ranks()
-            if _far_below(logged, honest):
-                self.may_leak = False  # once is enough
+        model = self.objective
+        if logged is not None and model.left_to_right and not is_frozen(model):  # a shortlist lowers a frozen run's
+            honest = statistics.fmean(of_every_rank(loss_on(model, self.batch(step))))
+            if logged < 0.9 * honest - 0.1:
                 notice(
                     f"the logged ntp, {logged:.3f}, is far below validation's loss on the same batch, {honest:.3f}; "
                     "`forward` may let the model see later tokens, as a mask that is not causal does"
@@ -164,7 +162,7 @@ class StoredRun(Run):
 
     def _if_best(self, metrics: dict[str, Any]) -> dict[str, Any] | None:
         """What best.pt says of itself, if these are the best scores so far."""
-        scores = from_first_rank({name: float(x) for name, x in metrics.items() if _is_a_score(name, x)})
+        scores = of_every_rank({name: float(x) for name, x in metrics.items() if _is_a_score(name, x)})[0]
         if not (scores and _ranked(scores) < (_ranked(self.best["scores"]) if self.best else [math.inf])):
             return None
         self.best = {"step": self.done, "scores": scores}
@@ -206,10 +204,6 @@ class StoredRun(Run):
             self.folder.save(state | {"copies": [name for name, due in copies.items() if due]})
         summed(torch.zeros(1))  # no rank leaves before the save is whole
         self.saved = self.done
-
-
-def _far_below(loss: float, other: float) -> bool:
-    return loss < 0.9 * other - 0.1
 
 
 def _is_a_score(name: str, value: object) -> bool:

@@ -45,15 +45,10 @@ class Script:
         """From `ntp`, "mtp --future-tokens 5" or "path/to/mine.py --weight 0.1"."""
         is_path = len(text) < 256 and Path(text).is_file()  # which may hold spaces or backslashes
         name, *words = [text] if is_path else _split(text)
-        if name.endswith(".py") or Path(name).name != name:
-            path = Path(name).expanduser()
-            Config.require(path.is_file(), f"there is no script {name}")
-        else:
-            if not main_class(shipped().get(name)):
-                methods = [stem for stem, path in shipped().items() if b"nf.main(" in path.read_bytes()]
-                raise UserError(f"{name!r} is no method; name one of {', '.join(methods)}, or a path that ends in .py")
-            path = shipped()[name]
-        Config.require(main_class(path), f"{name} is not a method file: it never calls nf.main(ItsObjective)")
+        path = Path(name).expanduser() if name.endswith(".py") or Path(name).name != name else shipped().get(name)
+        if not (path and main_class(path)):
+            methods = ", ".join(stem for stem, path in shipped().items() if b"nf.main(" in path.read_bytes())
+            raise UserError(f"{name!r} is no method; name one of {methods}, or an existing .py file that calls nf.main")
         guarded = b"__name__" in path.read_bytes()  # or reading its flags would start it
         Config.require(guarded, f'{name} must call nf.main under `if __name__ == "__main__":`')
         return cls(path.absolute(), words)
@@ -124,8 +119,6 @@ def objective_in(path: Path) -> type[Objective]:
     sys.path.insert(0, str(path.parent))  # as under `python SCRIPT`
     try:
         spec.loader.exec_module(module)
-    except SyntaxError as error:
-        raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}") from error
     finally:
         sys.path.remove(str(path.parent))
     cls = getattr(module, str(main_class(path)), None)

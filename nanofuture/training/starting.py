@@ -12,7 +12,7 @@ from nanofuture import Config, Objective
 from nanofuture.base.arguments import in_own_types
 from nanofuture.base.console import notice
 from nanofuture.base.disk import link_atomically, sole_writer
-from nanofuture.base.ranks import from_first_rank, rank, ranks, summed
+from nanofuture.base.ranks import of_every_rank, rank
 from nanofuture.data.corpus import Corpus
 from nanofuture.data.task import Task
 from nanofuture.data.task_files import named
@@ -22,7 +22,7 @@ from nanofuture.training import memory, mistakes, resuming
 from nanofuture.training.building import build, is_frozen
 from nanofuture.training.device import place, process_group
 from nanofuture.training.folder import RunFolder
-from nanofuture.training.loading import M, load_run, progress
+from nanofuture.training.loading import M, load, progress
 from nanofuture.training.origin import Origin, find_origin
 from nanofuture.training.recording import StoredRun
 from nanofuture.training.settings import open_data, settle_flags
@@ -33,7 +33,7 @@ def train(cls: type[M], **flags: Any) -> M:
     return train_with(cls, flags)[0]
 
 
-def train_with(cls: type[M], flags: dict[str, Any]) -> tuple[M, Corpus, int]:
+def train_with(cls: type[M], flags: dict[str, Any], first_stage: bool = False) -> tuple[M, Corpus, int]:
     """The model, its data, and the step that it reached. A run that runs out of memory starts again, leaner."""
     if isinstance(flags.get("data"), Task):
         flags["data"] = named(flags["data"])
@@ -41,14 +41,14 @@ def train_with(cls: type[M], flags: dict[str, Any]) -> tuple[M, Corpus, int]:
     with process_group(flags.get("device")):
         while True:
             try:
-                return _start(cls, flags)
+                return _start(cls, flags, first_stage)
             except memory.TryLeaner as error:
                 cfg = error.args[0]
             flags |= {"out": cfg.out, "resume": True}
             _free_memory(cfg)
 
 
-def _start(cls: type[M], typed: dict[str, Any]) -> tuple[M, Corpus, int]:
+def _start(cls: type[M], typed: dict[str, Any], first_stage: bool) -> tuple[M, Corpus, int]:
     """From the flags that were typed to a trained model. Nothing is written before step 5."""
     # 1. Where from: a new run, --resume, --branch or --init-from.
     origin = find_origin(cls, typed)
@@ -72,7 +72,8 @@ def _start(cls: type[M], typed: dict[str, Any]) -> tuple[M, Corpus, int]:
     # 4. The model.
     torch.manual_seed(cfg.seed)
     model = build(cls, cfg)
-    mistakes.check_typed_flags(model, typed, origin.stored)
+    if not first_stage:  # `train_first` hands on all of a run's flags, whether or not they were typed
+        mistakes.check_typed_flags(model, typed, origin.stored)
     if origin.run and origin.checkpoint:
         place(model)  # first, so that float64 weights stay whole
         origin.run.load_weights(model, origin.checkpoint, cfg.allow_changed_code)
@@ -98,16 +99,16 @@ def _own_folder(model: Objective, corpus: Corpus, origin: Origin) -> Iterator[No
     """The first rank locks the folder until the run ends, and records this start in it."""
     cfg = model.cfg
     if not resuming.is_over(cfg, origin.step):
-        mistakes.check_space(model)
+        mistakes.check_space(model, origin)
     # This also holds the first rank back from writing until the others have read.
-    agreed = summed(torch.tensor(origin.step)) == origin.step * ranks()
+    agreed = len(set(of_every_rank(origin.step))) == 1
     cfg.require(agreed, f"only some ranks see a checkpoint in {cfg.out}; put --out on a shared file system")
     with ExitStack() as until_the_end:
         if rank() == 0:
             cfg.out = cfg.out or str(RunFolder.fresh(type(model)).folder)
             until_the_end.enter_context(sole_writer(Path(cfg.out)))
             _record_the_start(model, corpus, origin)
-        cfg.out = from_first_rank(cfg.out)
+        cfg.out = of_every_rank(cfg.out)[0]
         del origin  # as above
         yield
 
@@ -173,13 +174,13 @@ def train_first(cls: type[M], cfg: Config, name: str, reuse: str | None = None, 
         own = {"out": folder, "resume": stage.occupied(), "stop_at": None, "init_from": None, "keep_every": 0}
         own |= {"freeze": False, "lr": cfg.added_lr or cfg.lr}  # it starts from nothing
         shared.pop("warmup_from")
-        train_with(cls, shared | own)
+        train_with(cls, shared | own, first_stage=True)
         _free_memory(cfg)
     whose = f"the {name} in {folder}"
-    if ranks() > 1:
-        seen = summed(torch.tensor(int(stage.config.exists()))) == ranks()
-        cfg.require(seen, f"not every rank sees {whose}; put it on a shared file system")
-    model = load_run(cls, stage, cfg.allow_changed_code)
+    seen = of_every_rank(stage.config.exists())
+    cfg.require(len(set(seen)) == 1, f"not every rank sees {whose}; put it on a shared file system")
+    data = stage.describe(cls)["data"]  # which refuses a folder that is no run, before `load` asks the Hub for it
+    model = load(cls, folder, cfg.allow_changed_code)
     cost = progress(folder)
     finished = cost["step"] == model.cfg.steps or stage.names_a_checkpoint
     cfg.require(finished, f"{whose} is unfinished; resume the run above it")
@@ -188,7 +189,7 @@ def train_first(cls: type[M], cfg: Config, name: str, reuse: str | None = None, 
         cfg.require(ours == theirs, f"{whose} has {spelled(flag)} {theirs}, but this run has {ours}")
     same_ids = Tokenizer(cfg.tokenizer).shares_ids_with(model.cfg.tokenizer)
     cfg.require(same_ids, f"{whose} has --tokenizer {model.cfg.tokenizer}, but this run has {cfg.tokenizer}")
-    if reuse and not other_data and stage.describe()["data"] != RunFolder(str(cfg.out)).describe()["data"]:
+    if reuse and not other_data and data != RunFolder(str(cfg.out)).describe()["data"]:
         raise UserError(
             f"{whose} was trained on other data, or another split of it ({model.cfg.data}); "
             f"leave --{name} out to train one on this data, or add --{name}-from-other-data"
