@@ -43,7 +43,7 @@ def test_the_gpu_sizes_keep_their_recipe(size):
 def test_starting_from_a_released_run_keeps_its_recipe(text):
     cfg = plan(NTP, dict(init_from=str(RELEASED_RUN), data=text, device="cpu"))[0]
     assert (AS_RELEASED | dict(steps=700, lr=5e-3, decay=0.6)).items() <= asdict(cfg).items()
-    assert "leave --tie and --no-tie out" in refusal(NTP, "--init-from", RELEASED_RUN, "--data", text, "--no-tie")
+    assert "--tie True, not False" in refusal(NTP, "--init-from", RELEASED_RUN, "--data", text, "--no-tie")
 
 
 def test_starting_from_a_new_run_keeps_its_recipe(text, tmp_path):
