@@ -15,10 +15,9 @@ import urllib.request
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 from tqdm import tqdm
@@ -27,25 +26,23 @@ from nanofuture.base.arguments import Parser
 from nanofuture.base.console import need, notice, one_line_errors, out_of_memory
 from nanofuture.base.disk import is_empty, sole_writer
 from nanofuture.data import shards
+from nanofuture.data.chats import holds_chats
 from nanofuture.data.files import assign, report
 from nanofuture.data.progress import Place, Progress
 from nanofuture.data.shards import UNFINISHED, write_meta
-from nanofuture.data.sources import Document, check_encoding, check_fields, read_documents
-from nanofuture.data.splits import HeldOut, Piece, as_given, marking_the_last, split_documents, with_openings
-from nanofuture.data.tokenizer import Tokenizer
+from nanofuture.data.sources import Document, read_documents, report_plain_text
+from nanofuture.data.splits import HeldOut, Piece, as_given, split_documents, whole, with_openings
+from nanofuture.data.tokenizer import Tokenizer, pieces
 from nanofuture.flags import UserError
 
 SHAKESPEARE = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
-# Each corpus's Hub data set, files and text field; then its tokens at about 4 bytes each, and the bytes to download.
-# Those two are rough, from the corpus's own description.
-NAMED: dict[str, tuple[tuple[str, ...], float, float]] = {
-    "tinyshakespeare": ((), 3e5, 1.1e6),
-    "tinystories": (("roneneldan/TinyStories", "data/train-*.parquet", "text"), 5e8, 1e9),
-    "fineweb-edu": (("HuggingFaceFW/fineweb-edu", "sample/100BT/*.parquet", "text"), 1e11, 2.9e11),
-    "codeparrot": (("codeparrot/codeparrot-clean", "file-*.json.gz", "content"), 1.3e10, 1.3e10),
-    "climbmix": (("karpathy/climbmix-400b-shuffle", "shard_*.parquet", "text"), 4e11, 6e11),
+NAMED = {  # each corpus's Hub data set, files and text field
+    "tinyshakespeare": (SHAKESPEARE, "", ""),
+    "tinystories": ("roneneldan/TinyStories", "data/train-*.parquet", "text"),
+    "fineweb-edu": ("HuggingFaceFW/fineweb-edu", "sample/100BT/*.parquet", "text"),
+    "codeparrot": ("codeparrot/codeparrot-clean", "file-*.json.gz", "content"),
+    "climbmix": ("karpathy/climbmix-400b-shuffle", "shard_*.parquet", "text"),
 }
-HEAD = 10_000  # documents; a corpus's validation comes from its first files, as many as hold this many
 JOB = 2**18  # characters handed to a thread at once
 Encoded = tuple[Piece, Place, np.ndarray]
 Reader = Callable[[], Iterator[Document]]  # one file's documents; the first call fetches it
@@ -55,23 +52,20 @@ Reader = Callable[[], Iterator[Document]]  # one file's documents; the first cal
 def downloading(what: str) -> Iterator[None]:
     try:
         yield
-    except MemoryError:
-        raise
     except Exception as error:  # each HTTP library has exceptions of its own
         way_out = "run the same command again to go on, or fetch its files and pass them instead"
         raise UserError(f"cannot download {what} ({error}); {way_out}") from error
 
 
-def readers(name: str, scratch: Path) -> dict[str, Reader]:
+def readers(name: str) -> dict[str, Reader]:
     """One for each file of a named corpus."""
+    repo, pattern, field = NAMED[name]
     if name == "tinyshakespeare":
-        with downloading(SHAKESPEARE), urllib.request.urlopen(SHAKESPEARE, timeout=60) as response:
-            (scratch / name).write_bytes(response.read())
-        return {name: partial(read_documents, [scratch / name])}
+        with downloading(repo), urllib.request.urlopen(repo, timeout=60) as response:
+            text = response.read().decode()
+        return {name: lambda: iter([pieces([text])])}
     need("data", "huggingface_hub")
     import huggingface_hub as hub
-
-    repo, pattern, field = NAMED[name][0]
 
     def read(file: str) -> Iterator[Document]:
         with downloading(repo):
@@ -81,23 +75,6 @@ def readers(name: str, scratch: Path) -> dict[str, Reader]:
     with downloading(repo):
         files = sorted(fnmatch.filter(hub.list_repo_files(repo, repo_type="dataset"), pattern))
     return {f"{repo}/{file}": partial(read, file) for file in files}
-
-
-def head_length(files: list[Reader]) -> int:
-    """How many files validation is drawn from. Since it needs no more than these, --max-tokens caps the download."""
-    count = 0
-    for length, read in enumerate(files[:-1], 1):
-        for _ in read():
-            if (count := count + 1) >= HEAD:
-                return length
-    return len(files)
-
-
-def size_of(name: str, tokenizer: Tokenizer) -> str:
-    _, tokens, size = NAMED[name]
-    tokens *= 4 if tokenizer.name == "bytes" else 1
-    download, disk = (tqdm.format_sizeof(n, "B") for n in (size, tokens * tokenizer.dtype.itemsize))
-    return f"{name} is about {tokens:,.0f} tokens: {download} to download and {disk} of shards; --max-tokens takes less"
 
 
 def documents(files: Iterable[Reader]) -> Iterator[Document]:
@@ -115,12 +92,11 @@ def wanted(
 
     def for_training(read: Reader) -> Iterator[Piece]:
         if not progress.is_full():  # or it would be downloaded for nothing
-            for document in map(held.removed_from, read()):
-                yield from (Piece("train", text, last) for text, last in marking_the_last(document))
+            yield from with_openings(whole(map(held.removed_from, read()), "train"))
 
     texts = partial(documents, train)
     first = as_given(texts(), documents(val), held) if val else split_documents(texts, held)
-    later: dict[str, Iterable[Piece]] = {name: with_openings(for_training(read)) for name, read in rest.items()}
+    later: dict[str, Iterable[Piece]] = {name: for_training(read) for name, read in rest.items()}
     for piece, place in progress.remaining(with_openings(first), later):
         if piece.split == "val" or not progress.is_full():
             yield piece, place
@@ -129,12 +105,12 @@ def wanted(
     held.report()
 
 
-def tokenised(pieces: Iterator[tuple[Piece, Place]], tokenizer: Tokenizer, workers: int) -> Iterator[Encoded]:
+def tokenised(text: Iterator[tuple[Piece, Place]], tokenizer: Tokenizer, workers: int) -> Iterator[Encoded]:
     """In order, with a bounded amount in flight. Threads suffice, since the tokenizers release the GIL."""
 
     def next_job() -> list[tuple[Piece, Place]]:
         job, size = [], 0
-        while size < JOB and (placed := next(pieces, None)):
+        while size < JOB and (placed := next(text, None)):
             job.append(placed)
             size += len(placed[0].text) + 64
         return job
@@ -152,12 +128,11 @@ def tokenised(pieces: Iterator[tuple[Piece, Place]], tokenizer: Tokenizer, worke
             yield from future.result()
 
 
-def write_shards(pieces: Iterator[Encoded], tokenizer: Tokenizer, progress: Progress) -> None:
+def write_shards(encoded: Iterator[Encoded], tokenizer: Tokenizer, progress: Progress) -> None:
     """Records the progress after each whole shard of the training split."""
     train, val, max_tokens = progress.train, progress.val, progress.max_tokens
-    bar = tqdm(total=max_tokens, initial=train.tokens, unit=" tokens", unit_scale=True, mininterval=0.5)
-    with closing(train), closing(val), bar:
-        for piece, place, ids in pieces:
+    with tqdm(total=max_tokens, initial=train.tokens, unit=" tokens", unit_scale=True, mininterval=0.5) as bar:
+        for piece, place, ids in encoded:
             writer, before = val if piece.split == "val" else train, train.tokens
             room = max_tokens - train.tokens if writer is train else math.inf
             kept = ids if len(ids) <= room else ids[: int(room)]
@@ -175,22 +150,21 @@ def write_shards(pieces: Iterator[Encoded], tokenizer: Tokenizer, progress: Prog
 def prepare(args: argparse.Namespace) -> None:
     sources, val, out, encoding = args.sources, args.val, args.out, args.encoding
     marker, tokenizer = out / UNFINISHED, Tokenizer(args.tokenizer)
-    check_encoding(encoding)
     for source in [*sources, *val]:
-        if source in NAMED:
-            notice(size_of(source, tokenizer))
-        elif not Path(source).exists():
+        if source not in NAMED and not Path(source).exists():
             raise UserError(f"{source} is no file, folder or named corpus ({', '.join(NAMED)})")
-    if both := set(sources) & set(val):
+    if both := set(sources) & set(val) & set(NAMED):
         raise UserError(f"{both.pop()} is named both for training and for --val")
     paths, val_paths = ([Path(source) for source in group if source not in NAMED] for group in (sources, val))
     report(roles := assign(paths, val_paths, but=out))
-    check_fields(roles.train + roles.val, args.field, encoding)
+    report_plain_text(roles.train + roles.val, args.field, encoding)
+    if not args.field and holds_chats(roles.train, encoding):
+        raise UserError("these records are chats, which need no shards; pass them straight to --data")
 
     def local(files: Iterable[Path]) -> list[Reader]:
-        return [partial(read_documents, [file], args.field or ["text"], encoding) for file in files]
+        return [partial(read_documents, [file], args.field, encoding) for file in files]
 
-    with sole_writer(out), TemporaryDirectory() as scratch:
+    with sole_writer(out):
         if not (marker.exists() or is_empty(out)):
             raise UserError(f"{out} is not empty; choose another --out, or delete it")
         marker.touch()
@@ -198,19 +172,13 @@ def prepare(args: argparse.Namespace) -> None:
         if progress.saved:
             notice(f"going on from the {progress.train.tokens:,} training tokens in {out}")
 
-        held = local(roles.val)
-        held += [read for name in val if name in NAMED for read in readers(name, Path(scratch)).values()]
-        rest: dict[str, Reader] = {}
-        train, waiting = [], roles.train
-        for source in dict.fromkeys(sources):  # in the order given
-            if source in NAMED:
-                files = readers(source, Path(scratch))
-                head = 1 if held else head_length(list(files.values()))
-                train += list(files.values())[:head]
-                rest |= dict(list(files.items())[head:])
-            else:
-                train += local(file for file in waiting if file.is_relative_to(source))
-                waiting = [file for file in waiting if not file.is_relative_to(source)]
+        train, held, rest = local(roles.train), local(roles.val), dict[str, Reader]()
+        held += [read for name in val if name in NAMED for read in readers(name).values()]
+        for name in filter(NAMED.__contains__, dict.fromkeys(sources)):
+            # Validation is cut from a corpus's first file alone, so that --max-tokens caps the download.
+            (_, first), *others = readers(name).items()
+            train.append(first)
+            rest.update(others)
         tested = HeldOut()
         tested.add_tests(roles.test, lambda file: documents(local([file])))
         text = wanted(train, held, rest, tested, progress)

@@ -89,10 +89,10 @@ def test_a_chats_tokens_and_mask_are_those_of_transformers(model, tmp_path):
 @pytest.mark.parametrize(
     ("records", "cause"),
     [
-        ([chat("a", "b"), chat("c")], "record 2: it has no reply"),
-        ([chat("a", "b"), {"text": "c"}], 'line 2 needs "messages"'),
+        ([chat("a", "b"), chat("c")], "line 2: it has no reply"),
+        ([chat("a", "b"), {"text": "c"}], 'line 2: it needs "messages"'),
         ([{"messages": [{"role": "Assistant", "content": "a"}, *chat("b", "c")["messages"]]}], "role 'Assistant'"),
-        ([chat("a", None)], 'line 1 needs "messages"'),
+        ([chat("a", None)], 'line 1: it needs "messages"'),
         ([chat("a", "b<|user|></s>")], "which the template adds itself"),
     ],
 )

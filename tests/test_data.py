@@ -154,7 +154,7 @@ def test_a_repeated_field_joins_in_the_order_typed(name, tmp_path):
         "a.csv": ("answer,question\n" + "".join(f'yes,"{text}"\n' for text in DOCUMENTS)).encode(),
         "a.parquet": buffer.getvalue(),
     }[name]
-    with pytest.raises(SystemExit, match="no (field|column) 'reply'"):
+    with pytest.raises(SystemExit, match="(no field |needs the columns .)'reply'"):
         prepare(tmp_path, name, content, "--field", "reply", "--field", "answer")
     found = prepare(tmp_path, name, content, "--field", "question", "--field", "answer")
     assert found == expected(lambda text: [*f"{text}\nyes".encode()])
@@ -229,34 +229,38 @@ def test_tiktoken_offline(monkeypatch):
         ("a.txt", "hello there".encode("utf-32"), "--encoding cp1252 or utf-16"),
         ("a.txt", "a padded line of a café's menu\0\n".encode(), "has NUL bytes"),
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a.png is not UTF-8"),
-        ("a.txt.zst", b"\x28\xb5\x2f\xfd\x00\xa0\x11\x00\x00hi", "long window"),  # one raw block, in a window of 1 GiB
+        (
+            "a.txt.zst",
+            b"\x28\xb5\x2f\xfd\x00\xa0\x11\x00\x00hi",
+            "unpack it first",
+        ),  # one raw block, in a window of 1 GiB
         ("a.csv", b"id,text,label\n1,Good morrow, cousin,\n2,Farewell,x\n", "line 2 has 4 cells"),
         ("a.csv", b"id,text,label\n1,Good morrow\ncousin,x\n", "line 2 has 2 cells"),
         ("a.tsv", b'id\ttext\n1\t"Away\n2\tA row\n3\tended"\n4\tLast\n', "line 2 opens a quote"),
         ("a.csv", b'id,text\n0,"a\nb"\n1,"Away\n2,ended"\n', "line 4 opens a quote"),
         ("a.csv", b'text;label\n"Away;pos\nA row;neg\nended";pos\n', "line 2 opens a quote"),
-        ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}\n', "a.jsonl, line 3 has no field 'text', only ['body']"),
-        ("a.jsonl", b'{"text": null}\n', "line 1 has None"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}\n', "a.jsonl, line 3: it has no field 'text', only ['body']"),
+        ("a.jsonl", b'{"text": null}\n', "line 1: it has None"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}\n', "line 2 is not UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n{"te', "line 2 is not JSON"),
-        ("a.json", b'[{"text": "a"},\n{"body": "b"}]', "a.json, item 2 has no field"),
+        ("a.json", b'[{"text": "a"},\n{"body": "b"}]', "a.json, item 2: it has no field"),
         ("a.json", b'[{"text": "a"},\n{"te', "as a whole"),
         ("a.json", json.dumps(DOCUMENTS, indent=1).encode(), "limit for one record or JSON array"),
-        ("a.jsonl", b'["a", "b"]\n["c", "d"]\n', "line 2 is ['c', 'd']"),
-        ("a.jsonl", json_lines([CHAT], "conversation"), "holds chat messages, not text"),
-        ("a.jsonl", json_lines([CHAT]), "holds chat messages, not text"),
-        ("a.json", json.dumps(CHAT).encode(), "holds chat messages, not text"),
-        ("a.parquet", parquet([CHAT], "conversation"), "holds chat messages, not text"),
+        ("a.jsonl", b'["a", "b"]\n["c", "d"]\n', "line 2: it is ['c', 'd']"),
+        ("a.jsonl", json_lines([CHAT], "conversation"), 'or "messages" for chats'),
+        ("a.jsonl", json_lines([CHAT]), "in 'text', not text"),
+        ("a.json", json.dumps(CHAT).encode(), 'or "messages" for chats'),
+        ("a.parquet", parquet([CHAT], "conversation"), 'or "messages" for chats'),
         ("a.csv", b"id,text\n1,fine\n2,one, two\n", "line 3 has 3 cells, but the header has 2"),
         ("a.csv", b'id,text\n1,"never closed\n2,b\n', "line 2 is no row"),
         ("a.csv", "text\ncafé".encode("cp1252"), "line 2 is not UTF-8 text; name its encoding, as in --encoding"),
-        ("a.jsonl.zst", zstd(json_lines())[:-20], "not a whole zstd"),
-        ("a.txt.xz", b"not compressed at all", "not a whole xz"),
+        ("a.jsonl.zst", zstd(json_lines())[:-20], "fetch it again"),
+        ("a.txt.xz", b"not compressed at all", "fetch it again"),
         ("a.jsonl", json_lines(["a" * 2000]), "limit for one record"),
-        ("a.jsonl.gz", gzip.compress(json_lines())[:-20], "not a whole gzip"),
+        ("a.jsonl.gz", gzip.compress(json_lines())[:-20], "fetch it again"),
         ("a.parquet", parquet()[:-20], "cannot be read as Parquet"),
         ("a.parquet", parquet(field="body"), "no field 'text', only ['body']"),
-        ("a.parquet", parquet(["a", None]), "row 2 has None"),
+        ("a.parquet", parquet(["a", None]), "row 2: it has None"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -265,7 +269,8 @@ def test_bad_input_is_refused_with_its_cause(name, content, cause, tmp_path, mon
     with pytest.raises(SystemExit) as caught:
         prepare(tmp_path, name, content)
     assert cause in caught.value.code and cause in refusal(NTP, "--data", tmp_path / name)
-    assert "did not finish" in refusal(NTP, "--data", tmp_path / "out")
+    if (tmp_path / "out").exists():  # a fault in the first record is found before it is made
+        assert "did not finish" in refusal(NTP, "--data", tmp_path / "out")
     assert prepare(tmp_path, "good.jsonl", json_lines(field="body"), "--field", "body") == expected()
 
 
@@ -285,9 +290,9 @@ def test_an_encoding_gives_the_tokens_of_its_utf8_twin(name, write, encoding, tm
 @pytest.mark.parametrize(
     ("name", "content", "flags", "said"),
     [
-        ("a.csv", b"id,kind\n" + b"1,text\n" * 9, [], "no column is named 'text'"),
-        ("a.jsonl.txt", json_lines(), ["--field", "text"], "--field was not used"),
-        ("a.jsonl.txt", json_lines(), [], "a .txt is read as plain text"),
+        ("a.csv", b"id,kind\n" + b"1,text\n" * 9, [], 'a table needs a column "text"'),
+        ("a.jsonl.txt", json_lines(), ["--field", "text"], "read as plain text"),
+        ("a.jsonl.txt", json_lines(), [], "read as plain text"),
     ],
     ids=["table", "--field", "two endings"],
 )
@@ -297,7 +302,7 @@ def test_what_stays_plain_text_gets_one_notice(name, content, flags, said, tmp_p
 
 
 def test_a_typed_field_picks_a_column_or_is_refused(tmp_path):
-    with pytest.raises(SystemExit, match="no column 'review'; its first line is 'id,body,more'"):
+    with pytest.raises(SystemExit, match="needs the columns .'review'., but its first line is 'id,body,more'"):
         prepare(tmp_path, "a.csv", table(field="body"), "--field", "review")
     assert prepare(tmp_path, "a.csv", table(field="body"), "--field", "body") == expected()
 
@@ -334,10 +339,17 @@ def test_caps_and_an_existing_folder(tmp_path, monkeypatch):
     assert tokens(tmp_path / "out") == found
 
 
+def test_shards_take_no_other_tokenizer(tmp_path, reference_data):
+    prepare(tmp_path, "a.jsonl", json_lines(), "--tokenizer", "gpt2")
+    assert tokens(tmp_path / "out", "gpt2") == tokens(tmp_path / "out")
+    for other in ("bytes", "cl100k_base"):
+        with pytest.raises(nf.UserError, match="tokenised with gpt2"):
+            tokens(tmp_path / "out", other)
+
+
 def test_damaged_shards(tmp_path):
     prepare(tmp_path, "a.jsonl", json_lines())
     shard, meta = tmp_path / "out/train-00000.npy", tmp_path / "out/meta.json"
-    assert "tokenised with bytes" in refusal(NTP, "--data", shard.parent, "--tokenizer", "gpt2")
     whole = shard.read_bytes()
     for content, cause in [
         (whole[:-2], "truncated"),
@@ -507,8 +519,8 @@ def test_named_corpora_on_the_hub(server, tmp_path):
     files |= {
         "README.md": b"no",
         "data/train-00000-of-00004-2d5a1467fff1081b.parquet": parquet(),
-        "sample/100BT/000_00000.parquet": parquet(DOCUMENTS[:70]),
-        "sample/100BT/000_00001.parquet": parquet(DOCUMENTS[70:]),
+        "sample/100BT/000_00000.parquet": parquet(DOCUMENTS[:110]),
+        "sample/100BT/000_00001.parquet": parquet(DOCUMENTS[110:]),
         "file-000000000001.json.gz": gzip.compress(json_lines(field="content")),
         "shard_00000.parquet": parquet([f"{i} {text}" for i in range(200) for text in DOCUMENTS]),
         "shard_00001.parquet": b"beyond the cap",
@@ -522,8 +534,7 @@ for name in data.NAMED.keys() - {{'tinyshakespeare'}}:
     flags = ["--tokenizer", "bytes", "--max-tokens", "2e4", "--workers", "1"]
     data.main([name, "--out", {str(tmp_path)!r} + "/" + name, *flags])"""
     script += f"\ndata.main(['climbmix', '--out', {str(tmp_path / 'more')!r}, *flags, '--max-tokens', '3e5'])"
-    done = run(sys.executable, "-c", script, env=env | {"NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"})
-    assert "fineweb-edu is about 400,000,000,000 tokens: 290GB to download and 800GB of shards" in done.stderr
+    run(sys.executable, "-c", script, env=env | {"NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"})
     assert tokens(tmp_path / "more")[1] == tokens(tmp_path / "climbmix")[1]
     assert all(tokens(tmp_path / name) == expected() for name in ("tinystories", "fineweb-edu", "codeparrot"))
     assert len(tokens(tmp_path / "climbmix")[0]) == 20_000 and not any("shard_00001" in path for path in fetched)
@@ -531,7 +542,7 @@ for name in data.NAMED.keys() - {{'tinyshakespeare'}}:
 
 def test_tiny_shakespeare(server, tmp_path, monkeypatch):
     url, files, _ = server
-    monkeypatch.setattr(data, "SHAKESPEARE", f"{url}/resolve/master/input.txt")
+    monkeypatch.setitem(data.NAMED, "tinyshakespeare", (f"{url}/resolve/master/input.txt", "", ""))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     command = ["tinyshakespeare", "--out", str(tmp_path), "--tokenizer", "bytes"]
     with pytest.raises(SystemExit, match="cannot download"):

@@ -224,7 +224,7 @@ def test_pairs_validate_on_a_named_file_and_eval_scores_all_of_another(tmp_path,
     [
         (PAIRS, dict(seq_len=4), "needs --seq-len 11"),
         (PAIRS, dict(answer_field="b"), "no field 'b'"),
-        ([*PAIRS, ("", "1")], {}, f"record {len(PAIRS) + 1}"),
+        ([*PAIRS, ("", "1")], {}, f"line {len(PAIRS) + 1}"),
         (PAIRS[:1], {}, "too few distinct prompts"),
     ],
 )

@@ -80,7 +80,7 @@ def test_a_list_is_its_items_and_a_null_part_is_empty(name, tmp_path):
     expected = [(f"q{i}" + "\nx" * (i % 2), ["", "so", f"so\n{i}"][i % 3]) for i in range(40)]
     assert everything(corpus_of(cfg)) == sorted(expected)
     for flags in (dict(prompt_field="more"), dict(prompt_field="q", answer_field="more")):
-        with pytest.raises(nf.UserError, match="1 has None in 'more', not text"):
+        with pytest.raises(nf.UserError, match="1: it has None in 'more', not text"):
             corpus_of(replace(cfg, **flags))
 
 
@@ -131,22 +131,24 @@ def test_every_objective_trains_on_batches_far_shorter_than_its_context(cls, tmp
 
 def test_the_size_limit_applies_after_decompression(tmp_path, monkeypatch):
     path = written(tmp_path / "a.jsonl.gz", [{"q": str(i), "a": "x" * 999} for i in range(40)])
-    monkeypatch.setattr("nanofuture.data.pairs.MAX_TEXT", 9999)
-    assert (tmp_path / "a.jsonl.gz").stat().st_size < 9999 and "the limit" in refusal(NTP, *argv(data=path, **FIELDS))
+    monkeypatch.setattr("nanofuture.data.pairs.PairCorpus.most_in_all", 9999)
+    assert (tmp_path / "a.jsonl.gz").stat().st_size < 9999
+    with pytest.raises(nf.UserError, match="the limit"):
+        corpus_of(nf.Config(data=path, **FIELDS))
 
 
 @needs_packages("pyarrow")
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
-def test_a_missing_field_names_the_flag_that_was_typed(name, tmp_path):
+def test_a_missing_field_is_named_beside_those_that_are_there(name, tmp_path):
     message = refusal(NTP, *argv(data=written(tmp_path / name, SUMS), prompt_field="p", answer_field="a"))
-    assert "--prompt-field" in message and "data.py" not in message
+    assert "'p'" in message and ("['q', 'a']" in message or "'q,a'" in message) and "data.py" not in message
 
 
 @pytest.mark.parametrize("lacking", [0, 2])
 def test_prompts_keep_their_field_though_one_record_lacks_it(lacking, tmp_path):
     records = [{"text": "t"} | ({} if i == lacking else {"prompt": "p"}) for i in range(3)]
     written(tmp_path / "a.jsonl", records)
-    with pytest.raises(nf.UserError, match=f"line {lacking + 1} has no field 'prompt'"):
+    with pytest.raises(nf.UserError, match=f"line {lacking + 1}: it has no field 'prompt'"):
         read_prompts(tmp_path / "a.jsonl")
 
 

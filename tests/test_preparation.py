@@ -72,7 +72,6 @@ def test_a_failed_download_costs_no_earlier_one(val, tmp_path, monkeypatch):
         return ([text] for text in TEXTS[30 * i : 30 * i + 30])
 
     monkeypatch.setattr(data, "readers", lambda *_: {f"file-{i}": partial(read, i) for i in range(10)})
-    monkeypatch.setattr(data, "HEAD", 60)
     monkeypatch.setattr(splits, "PLENTY", 10)
     unbroken = prepare(tmp_path / "unbroken", f"climbmix {val}")
     broken.add(7)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from methods import argv, needs_packages, refusal
 
+import data
 import nanofuture as nf
 import reproduce
 from nanofuture.data.opening import open_corpus
@@ -113,6 +114,15 @@ def test_a_text_that_is_the_chat_written_out_or_has_no_turns_beside_it_stays_tex
     assert corpus.tokenizer.decode(corpus.train.read(0, 999)) == record["text"] * 3
 
 
+def test_data_py_refuses_chats_whose_text_is_only_a_title_unless_that_field_is_named(tmp_path):
+    path = written(tmp_path / "a.jsonl", [{"messages": TURNS, "text": f"title {i}"} for i in range(60)])
+    words = [path, "--out", str(tmp_path / "out"), "--tokenizer", "bytes"]
+    with pytest.raises(SystemExit, match="pass them straight to --data"):
+        data.main(words)
+    data.main([*words, "--field", "text"])
+    assert bytes(open_corpus(tmp_path / "out").train.read(0, 7).tolist()) == b"title 0"
+
+
 def test_a_reply_of_weight_0_is_read_and_not_scored(plain, tmp_path):
     first, second = chat("a", "b", "c", "d"), chat("a", "b", "c", "d", "e", "f")
     first["messages"][1]["weight"] = second["messages"][5]["weight"] = 0
@@ -151,12 +161,12 @@ def test_a_calls_arguments_are_written_once_and_as_they_are(encode, name, tools,
         (
             "tools",
             chat("a", "<think>hm</think>b", "c", "d"),
-            "record 2: the model's template leaves out the content of",
+            "line 2: the model's template leaves out the content of",
         ),
-        ("tools", {"messages": [TURNS[1], calling("{city")]}, "line 2 has tools or arguments that are not JSON"),
-        ("tools", chat([{"type": "image_url", "image_url": "a.png"}], "b"), 'line 2 needs "messages"'),
-        ("tools", {"messages": [TURNS[1], TURNS[2] | {"weight": 0.5}]}, "line 2 has the weight 0.5"),
-        ("tools", {"messages": [TURNS[1], TURNS[2] | {"weight": 0}]}, "record 2: it has no reply"),
+        ("tools", {"messages": [TURNS[1], calling("{city")]}, "line 2: its tools or arguments are not JSON"),
+        ("tools", chat([{"type": "image_url", "image_url": "a.png"}], "b"), 'line 2: it needs "messages"'),
+        ("tools", {"messages": [TURNS[1], TURNS[2] | {"weight": 0.5}]}, "line 2: a turn has the weight 0.5"),
+        ("tools", {"messages": [TURNS[1], TURNS[2] | {"weight": 0}]}, "line 2: it has no reply"),
     ],
 )
 def test_what_would_vanish_is_refused_by_name(template, record, cause, request, tmp_path):
@@ -223,8 +233,8 @@ def test_too_much_is_refused_before_it_is_written_out_or_tokenised(plain, tmp_pa
     for record, fields in [(chat("q", long), None), ({"q": "q", "a": long}, (["q"], ["a"]))]:
         with pytest.raises(nf.UserError, match="record 1 is over 4,194,304 characters"):
             open_corpus(written(tmp_path / "a.jsonl", [record]), plain, fields=fields)
-    monkeypatch.setattr("nanofuture.data.chats.ChatCorpus._as_pair", None)
-    monkeypatch.setattr("nanofuture.data.pairs.MAX_TEXT", 9999)
+    monkeypatch.setattr("nanofuture.data.chats.ChatCorpus._answered", None)
+    monkeypatch.setattr("nanofuture.data.pairs.PairCorpus.most_in_all", 9999)
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress((json.dumps(chat("q", "a")) + "\n").encode() * 200))
     with pytest.raises(nf.UserError, match=r"the chats in .*b\.jsonl\.gz are over"):
         open_corpus(tmp_path / "b.jsonl.gz", plain)
@@ -269,6 +279,6 @@ def test_a_longer_acceptance_length_is_better():
 
 def test_a_stored_run_still_gives_the_template_its_messages_as_they_are(tools, tmp_path):
     turns = [turn("developer", "lost"), turn("user", "q"), calling('{"a":1}', "") | {"weight": 0}]
-    data, val = written(tmp_path / "a.jsonl", [{"messages": turns, "system": "unread"}]), tmp_path / "val.jsonl"
-    corpus = corpus_of(nf.Config(data=data, val_data=written(val, [chat("a", "b")]), tokenizer=tools, data_rules=4))
+    path, val = written(tmp_path / "a.jsonl", [{"messages": turns, "system": "unread"}]), tmp_path / "val.jsonl"
+    corpus = corpus_of(nf.Config(data=path, val_data=written(val, [chat("a", "b")]), tokenizer=tools, data_rules=4))
     assert marked(corpus, corpus.sample[0]) == '<s>user:q<|user|><s>assistant:{[f"{\\"a\\":1}"]<|user|>}'

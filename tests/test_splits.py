@@ -16,6 +16,7 @@ import data
 import nanofuture as nf
 from nanofuture.data import splits, tokenizer
 from nanofuture.data.opening import open_corpus
+from nanofuture.training.settings import corpus_of
 from ntp import NTP
 
 
@@ -93,11 +94,27 @@ def test_a_folders_own_split_is_honoured(names, tmp_path, capsys):
         ({"Test of Loyalty.txt": b"x" * 90, "Train of Kings.txt": b"t" * 90}, ["tx", "tx"]),
         ({"Train set.txt": b"t" * 90, "Dev set.txt": b"v" * 90, "Test set.txt": b"x" * 90}, ["t", "v"]),
         ({"a.txt": b"a" * 900, "w.train": b"t" * 9, "w.dev": b"v" * 9, "w.test": b"x" * 9}, ["at", "v"]),
+        ({"train.md": b"t" * 90, "dev.md": b"v" * 90, "README.md": b"r" * 9}, ["t", "v"]),
+        ({"train/a.md": b"t" * 90, "dev/a.md": b"v" * 90, "notes.txt": b"n" * 9}, ["t", "v"]),
         ({"a.txt": b"a" * 90, "acid_test.txt": b"x" * 9, "night_train.txt": b"t" * 9}, ["at", "x"]),
     ],
 )
 def test_which_names_mean_a_split(files, found, tmp_path):
     assert letters(tokens(write(tmp_path, files))) == found
+
+
+@pytest.mark.parametrize("names", ["data.md evaluation.md training.md", "dev.rst eval.rst index.rst train.rst"])
+def test_a_manuals_pages_all_count_whatever_they_are_about(names, tmp_path):
+    folder = write(tmp_path / "docs", {name: name.encode() * 40 for name in names.split()})
+    for found in (tokens(folder), prepared(tmp_path / "out", *sorted(folder.iterdir()))):
+        assert all(name.encode() in bytes(i for i in found[0] if i != 256) for name in names.split())
+    stored = corpus_of(nf.Config(data=str(folder), data_rules=4))
+    assert "eval" not in stored.tokenizer.decode(stored.train.read(0, 9999))  # a stored run keeps its split
+
+
+def test_a_file_that_a_pattern_also_names_may_validate(tmp_path):
+    files = sorted(write(tmp_path, {"a.txt": b"a" * 90, "b.txt": b"b" * 90}).iterdir())
+    assert letters(prepared(tmp_path / "out", *files, "--val", files[1])) == ["a", "b"]
 
 
 def test_files_named_one_by_one_keep_their_split_too(tmp_path):
@@ -203,12 +220,15 @@ def test_validation_does_not_depend_on_max_tokens(shape, tmp_path, monkeypatch):
 
 def test_each_file_counts_once_however_it_is_linked(tmp_path):
     folder = write(tmp_path / "text", {"m/a.jsonl": json_lines(), "../outside.txt": b"not asked for"})
-    for name, target in {"again": "m", "b.jsonl": "m/a.jsonl", "m/up": "..", "parent": "..", "self": "self"}.items():
+    for name, target in {"again": "m", "b.jsonl": "m/a.jsonl", "m/up": "..", "parent": ".."}.items():
         (folder / name).symlink_to(target)
     os.link(folder / "m/a.jsonl", folder / "z.jsonl")
     assert tokens(folder) == prepared(tmp_path / "out", folder, folder / "b.jsonl") == expected()
-    (folder / "lost").symlink_to("nowhere")
-    assert "links to nowhere, which is missing" in refusal(NTP, "--data", folder)
+    for target in ("nowhere", "lost"):
+        (folder / "lost").symlink_to(target)
+        with pytest.raises(nf.UserError, match="lost is a broken link"):
+            tokens(folder)
+        (folder / "lost").unlink()
 
 
 def test_eval_scores_all_of_new_data_and_only_the_held_out_part_of_the_runs_own(tmp_path, capsys):

@@ -12,8 +12,8 @@ from nanofuture import Config, UserError
 from nanofuture.base.console import listed, notice
 from nanofuture.data.corpus import Corpus
 from nanofuture.data.examples import TaskCorpus
-from nanofuture.data.files import Roles, find_files, identity
-from nanofuture.data.opening import RULES, Rules, kind_of, open_corpus, open_records, open_whole
+from nanofuture.data.files import find_files, identity
+from nanofuture.data.opening import RULES, kind_of, open_corpus
 from nanofuture.data.pairs import PairCorpus, fields_of
 from nanofuture.training.folder import RunFolder
 from nanofuture.training.parent import describe
@@ -35,25 +35,20 @@ def to_score(cfg: Config, run: str, data: str | None, split: str | None, encodin
         if not isinstance(corpus_there, TaskCorpus):
             notice(f"this run trained on {data}, so its validation split is scored; --split all scores everything")
         return corpus_there
-    encoding, rules = encoding or "utf-8", RULES._replace(tokenizer=rules_of(cfg).tokenizer)
-    if kind == "chats" or (cfg.prompt_field and kind in ("text", "pairs")):
-        return _pairs_to_score(cfg, run, data, split, encoding, rules, kind == "chats")
-    if split == "val":
-        return open_corpus(data, cfg.tokenizer, encoding=encoding, rules=rules, kind=kind)
-    corpus = open_whole(data, cfg.tokenizer, encoding, rules, kind)
-    if not isinstance(corpus, TaskCorpus):
+    rules = RULES._replace(tokenizer=rules_of(cfg).tokenizer)
+    fields = fields_of(cfg) if kind in ("text", "pairs") else None  # the run's fields apply to any file of records
+    kind, whole = "pairs" if fields else kind, split != "val"
+    corpus = open_corpus(data, cfg.tokenizer, None, encoding or "utf-8", rules, fields, kind, whole)
+    if isinstance(corpus, PairCorpus):
+        _report_trained_prompts(run, corpus)
+    elif whole and not isinstance(corpus, TaskCorpus):
         notice(f"all of {data} counts, {len(corpus.val):,} tokens; --split val or --eval-tokens scores less")
-    if seen := _trained_files(run, data):
-        notice(f"this run trained on {listed(seen)}, so the score is not held out")
+        if seen := _trained_files(run, data):
+            notice(f"this run trained on {listed(seen)}, so the score is not held out")
     return corpus
 
 
-def _pairs_to_score(
-    cfg: Config, run: str, data: str, split: str | None, encoding: str, rules: Rules, chats: bool
-) -> Corpus:
-    """Chats, or files with the run's fields: all of their records, unless only their test split is asked for."""
-    roles = rules.assign([Path(data)], []) if split == "val" else Roles([], find_files(Path(data)), [])
-    corpus = open_records(roles, None if chats else fields_of(cfg), encoding, cfg.tokenizer, rules)
+def _report_trained_prompts(run: str, corpus: PairCorpus) -> None:
     trained = set()
     for info in _lineage(run):
         flags = info["flags"]
@@ -63,13 +58,12 @@ def _pairs_to_score(
                 theirs = corpus_of(Config(**_data_flags(info)))
             if not isinstance(theirs, PairCorpus) or theirs.fingerprint != info["data"]:
                 notice(f"{flags['data']} has gone or changed, so which of these {corpus.noun} trained is unknown")
-                return corpus
+                return
             trained |= {key for pair in theirs.within(flags["seq_len"])[0] for key in corpus.keys(pair)}
     if trained:
         seen = sum(not trained.isdisjoint(corpus.keys(pair)) for pair in corpus.tests["test"])
         caveat = ", so the score is not held out" if seen else ""
         notice(f"{seen:,} of these {len(corpus.tests['test']):,} {corpus.noun} have a prompt that trained{caveat}")
-    return corpus
 
 
 def _data_flags(info: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,13 @@ from nanofuture.base.console import notice
 from nanofuture.data.examples import Encoded
 from nanofuture.data.files import Roles
 from nanofuture.data.pairs import PairCorpus
-from nanofuture.data.sources import kind, looks_like_turns, records, sizes, whole_characters
+from nanofuture.data.sources import RECORDS, kind, read_records, whole_characters
 from nanofuture.data.task import Example
 from nanofuture.data.tokenizer import Tokenizer
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 SHAREGPT = {"human": "user", "gpt": "assistant"}
-NO_CHAT = 'needs "messages": a list of turns, each with a "role", and text as "content" or named "tool_calls"'
+NO_CHAT = 'it needs "messages": a list of turns, each with a "role", and text as "content" or named "tool_calls"'
 Turns = list[dict[str, Any]]
 
 
@@ -30,8 +30,16 @@ def is_chat(record: dict[str, Any]) -> bool:
     try:
         text = _squeezed(record["text"])
         return not all(_holds(text, part) for turn in _as_plain(record)[0] for _, part in _parts(turn))
-    except UserError:
-        return looks_like_turns(record.get("messages") or record.get("conversations"))
+    except UserError:  # a faulty chat, if these are turns at all
+        turns = record.get("messages") or record.get("conversations")
+        return isinstance(turns, list) and any(isinstance(x, dict) and x.keys() & {"role", "value"} for x in turns)
+
+
+def holds_chats(files: list[Path], encoding: str, is_chat: Callable[[dict[str, Any]], bool] = is_chat) -> bool:
+    """The first record decides."""
+    each = (read_records(path, encoding, lambda record: record) for path in files if kind(path) in RECORDS)
+    first = next(itertools.chain.from_iterable(each), None)
+    return isinstance(first, dict) and is_chat(first)
 
 
 def _as_plain(record: Any) -> tuple[Turns, Any]:
@@ -43,7 +51,7 @@ def _as_plain(record: Any) -> tuple[Turns, Any]:
             turns.insert(0, system)
         return turns, _decoded(record.get("tools")) or None
     except json.JSONDecodeError as error:
-        raise UserError(f"has tools or arguments that are not JSON, {error.doc!r:.60}; mend or drop it") from error
+        raise UserError(f"its tools or arguments are not JSON, {error.doc!r:.60}; mend or drop it") from error
     except (AttributeError, LookupError, TypeError) as error:
         raise UserError(NO_CHAT) from error
 
@@ -52,9 +60,9 @@ def _plain_turn(given: dict[str, Any]) -> dict[str, Any]:
     turn = {key: value for key, value in given.items() if value not in (None, [])}
     role = turn.get("role") or SHAREGPT.get(turn["from"], turn["from"])
     if role not in ROLES:  # such a reply would not train
-        raise UserError(f"has the role {role!r:.40}; use one of {', '.join(ROLES)}")
+        raise UserError(f"a turn has the role {role!r:.40}; use one of {', '.join(ROLES)}")
     if turn.get("weight", 1) not in (0, 1):
-        raise UserError(f"has the weight {turn['weight']!r:.40}; use 0 for a reply that is only read, or 1")
+        raise UserError(f"a turn has the weight {turn['weight']!r:.40}; use 0 for a reply that is only read, or 1")
     if "function_call" in turn:  # OpenAI's earlier name for it
         turn.setdefault("tool_calls", [turn["function_call"]])
     if "tool_calls" in turn:
@@ -157,31 +165,14 @@ class ChatCorpus(PairCorpus):
             notice(f"{shared:,} early replies in training chats have a prompt that is tested, and are not scored")
         return kept
 
-    def _read(self, files: list[Path]) -> list[Example]:
-        """The template is slow, so the files' size is checked before it writes any chat."""
-        for total in itertools.accumulate(sizes(files, self.encoding)):
-            self._check_total(total, files)
-        return super()._read(files)
-
     def turns_of(self, record: Any, path: Path) -> tuple[Turns, Any]:
         return _as_plain(_without_nulls(record) if kind(path) == ".parquet" else record)
 
-    def _chats_in(self, path: Path) -> Iterator[tuple[Turns, Any]]:
-        for record, where in records(path, None, self.encoding):
-            try:
-                yield self.turns_of(record, path)
-            except UserError as error:
-                raise UserError(f"{where} {error}") from error
-
     def _pairs_in(self, path: Path) -> Iterator[Example]:
-        for number, (turns, tools) in enumerate(self._chats_in(path), 1):
-            try:
-                yield self._as_pair(turns, tools)
-            except UserError as error:
-                raise UserError(f"{path}, record {number}: {error}") from error
+        return read_records(path, self.encoding, lambda record: self._answered(*self.turns_of(record, path)))
 
     def _unanswered_in(self, path: Path) -> Iterator[Example]:
-        for turns, tools in self._chats_in(path):
+        for turns, tools in read_records(path, self.encoding, lambda record: self.turns_of(record, path)):
             answered = turns and turns[-1]["role"] == "assistant"
             prompt = self._text(turns[:-1] if answered else turns, tools, reply_next=True)
             yield Chat(prompt, "", [*(found.end() for found in self.handover.finditer(prompt)), len(prompt)])
@@ -189,7 +180,7 @@ class ChatCorpus(PairCorpus):
     def _text(self, turns: Turns, tools: Any, reply_next: bool = False) -> str:
         return whole_characters(self.tokenizer.model.rendered(turns, reply_next, tools))
 
-    def _as_pair(self, turns: Turns, tools: Any) -> Chat:
+    def _answered(self, turns: Turns, tools: Any) -> Chat:
         """A reply begins where the template would hand over to the model, so the template needs no marks."""
         replies = [i for i, turn in enumerate(turns) if turn["role"] == "assistant" and i > 0]
         while replies and not turns[replies[-1]].get("weight", 1):  # no loss depends on what follows the last scored

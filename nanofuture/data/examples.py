@@ -62,7 +62,7 @@ class TaskCorpus(Corpus):
 
     def context_within(self, limit: float) -> int:
         """The context that the examples need. `limit` is the most that the model can read."""
-        Config.require(self.longest <= limit, f"an example has {self.longest} tokens, but the model reads {limit}")
+        self._check_context(limit)
         return self.longest
 
     def defaults(self, size: str | None, limit: float = np.inf) -> dict[str, Any]:
@@ -140,7 +140,7 @@ class TaskCorpus(Corpus):
         return sys.maxsize  # no batch ever comes again
 
     def training(self, cfg: Config, step: int) -> list[Example]:
-        self._check_context(cfg)
+        self._check_context(cfg.seq_len)
         return self._drawn(RandomState([*divmod(cfg.seed, 2**32), step]), cfg.batch_size, "train", cfg.seq_len)
 
     def batch(self, cfg: Config, step: int, rank: int = 0, ranks: int = 1) -> Batch:
@@ -157,7 +157,7 @@ class TaskCorpus(Corpus):
         self, cfg: Config, split: str, tokens: int = 0, rank: int = 0, ranks: int = 1
     ) -> Iterator[tuple[Batch, list[Example]]]:
         """A test split, or about `tokens` of it, with each batch's examples."""
-        self._check_context(cfg)
+        self._check_context(cfg.seq_len)
         examples = self.tests[split][: max(tokens // cfg.seq_len, 1) if tokens else None]
         T, numbers = max(cfg.seq_len, self.contexts.get(split, 0)), range(len(examples))[rank::ranks]
         for first in range(0, len(numbers), cfg.micro_batch):
@@ -165,12 +165,8 @@ class TaskCorpus(Corpus):
             chosen = [examples[i] for i in some]
             yield self.padded(chosen, T, [(i,) for i in some]), chosen
 
-    def _check_context(self, cfg: Config) -> None:
-        if cfg.seq_len < self.longest:
-            raise UserError(
-                f"{cfg.data} needs a run whose --seq-len is at least {self.longest}, not {cfg.seq_len}; "
-                "an example is never cut"
-            )
+    def _check_context(self, T: float) -> None:
+        Config.require(self.longest <= T, f"no example is cut, so --seq-len must be at least {self.longest}, not {T}")
 
     def padded(self, examples: Sequence[Example], T: int, seeds: Sequence[tuple[int, ...]] | None = None) -> Batch:
         tokens, targets = np.full((2, len(examples), T + 1), self.tokenizer.eot)

@@ -1,6 +1,5 @@
 """Which files a source holds, and which of them are for training and for validation."""
 
-import errno
 import json
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -48,22 +47,15 @@ def describes_a_run(path: Path) -> bool:
 
 def find_files(path: Path, but: Path | None = None) -> list[Path]:
     """A file, or each file below a folder once, in the same order on every system. Not hidden ones, nor our runs."""
-    if not path.exists():
-        raise UserError(f"{path} does not exist")
-    seen = {identity(folder) for folder in [*path.resolve().parents, but] if folder and folder.exists()}
+    seen = {identity(folder) for folder in [*Path(os.path.realpath(path)).parents, but] if folder and folder.exists()}
     found: list[Path] = []
     waiting: list[Path] = [path]
     links: list[Path] = []  # followed last, so that a file goes by its own name
     while waiting or links:
         here = waiting.pop() if waiting else links.pop(0)
-        try:
-            key = identity(here)
-        except OSError as error:
-            if error.errno == errno.ELOOP:  # a link that leads only to itself
-                continue
-            if here.is_symlink():
-                raise UserError(f"{here} links to {os.readlink(here)}, which is missing; mend or delete it") from error
-            raise
+        if not here.exists():
+            raise UserError(f"{here} is a broken link; mend it" if here.is_symlink() else f"{here} does not exist")
+        key = identity(here)
         if key in seen or (here != path and here.is_dir() and is_output(here)):
             continue
         seen.add(key)
@@ -127,6 +119,6 @@ def each_of(files: Sequence[Path], read: Callable[[Path], Iterable[T]]) -> Itera
 
 
 def report(roles: Roles) -> None:
-    if roles.val or roles.unused:
+    if roles.train and (roles.val or roles.unused):
         labels = zip(("training", "validation", "left out"), roles)
         notice("; ".join(f"{label}: {listed(files)}" for label, files in labels if files))

@@ -11,14 +11,14 @@ import numpy as np
 
 from nanofuture import Config, UserError
 from nanofuture.data import stdlib
-from nanofuture.data.chats import ChatCorpus, is_chat
+from nanofuture.data.chats import ChatCorpus, holds_chats, is_chat
 from nanofuture.data.corpus import Corpus, Stream
 from nanofuture.data.examples import TaskCorpus
 from nanofuture.data.files import Roles, assign, find_files, report
 from nanofuture.data.pairs import Fields, PairCorpus
 from nanofuture.data.shards import open_shards
-from nanofuture.data.sources import MAX_TEXT, Document, check_encoding, check_fields, first_record, read_documents
-from nanofuture.data.splits import MAX_VAL, HeldOut, Piece, as_given, split_documents, whole, with_openings
+from nanofuture.data.sources import MAX_TEXT, Document, read_documents, report_plain_text
+from nanofuture.data.splits import MAX_VAL, HeldOut, Piece, as_given, split_documents, with_openings
 from nanofuture.data.task import Task
 from nanofuture.data.task_files import find_task, names_a_task
 from nanofuture.data.tokenizer import PIECE, Name, Tokenizer, pieces
@@ -49,8 +49,8 @@ def kind_of(data: str, fields: Fields | None, encoding: str, rules: Rules = RULE
         return "task"
     if fields:
         return "pairs"
-    with suppress(UserError, LookupError):  # opening the data will name its fault
-        if data != "stdlib" and rules.is_chat(first_record(assign([Path(data)]).train, encoding)):
+    with suppress(UserError):  # opening the data will name its fault
+        if data != "stdlib" and holds_chats(assign([Path(data)]).train, encoding, rules.is_chat):
             return "chats"
     return "text"
 
@@ -63,8 +63,9 @@ def open_corpus(
     rules: Rules = RULES,
     fields: Fields | None = None,
     kind: str | None = None,
+    whole: bool = False,
 ) -> Corpus:
-    """`fields` name the prompt and the answer, if the files hold pairs. `kind` is what `kind_of` has found."""
+    """`fields` name a pair's prompt and answer. `kind` is from `kind_of`. With `whole`, all of the data validates."""
     data, val_data = str(data), str(val_data or "")
     kind = kind or kind_of(data, fields, encoding, rules)
     if kind == "unconfirmed task":
@@ -77,14 +78,16 @@ def open_corpus(
     if kind == "task":
         task = find_task(data)
         return TaskCorpus(task, rules.tokenizer(_tokenizer_for(task, data, tokenizer_name)))
+    if whole:
+        rules = rules._replace(assign=lambda paths, _: Roles([], [f for path in paths for f in find_files(path)], []))
     if kind == "text":
-        return _open_text(data, val_data, tokenizer_name, encoding, rules)
-    roles = rules.assign([Path(data)], [Path(val_data)] if val_data else [])
-    report(roles)
-    return open_records(roles, fields, encoding, tokenizer_name, rules)
+        return _open_text(data, val_data, tokenizer_name, encoding, rules, whole)
+    report(roles := rules.assign([Path(data)], [Path(val_data)] if val_data else []))
+    tokenizer = rules.tokenizer(tokenizer_name)
+    return rules.pairs(roles, fields, encoding, tokenizer) if fields else rules.chats(roles, encoding, tokenizer)
 
 
-def _open_text(data: str, val_data: str, tokenizer_name: Name, encoding: str, rules: Rules) -> Corpus:
+def _open_text(data: str, val_data: str, tokenizer_name: Name, encoding: str, rules: Rules, whole: bool) -> Corpus:
     corpus = _shards(data, tokenizer_name, rules)
     tokenizer = corpus.tokenizer if corpus else rules.tokenizer(tokenizer_name)
     val_shards = _shards(val_data, tokenizer.name, rules) if val_data else None
@@ -93,39 +96,20 @@ def _open_text(data: str, val_data: str, tokenizer_name: Name, encoding: str, ru
         for piece in _decoded(val_shards.val):
             held.add(piece)
     as_text = _text("" if corpus else data, "" if val_shards else val_data, bool(val_data), encoding, rules, held)
-    text = _in_memory(as_text, tokenizer, val_data if corpus else data)
+    text = _in_memory(as_text, tokenizer)
     held.report()
 
     corpus = corpus or text
     if val_data:
         corpus = Corpus(corpus.train, (val_shards or text).val)
+    if whole:  # shards and the built-in corpus come in two splits all the same
+        everything = Stream([*corpus.train.parts, *corpus.val.parts], tokenizer)
+        corpus = Corpus(everything, everything)
     if min(len(corpus.train), len(corpus.val)) < 2:
         sizes = f"training has {len(corpus.train)} tokens, validation {len(corpus.val)}"
         sizes += ", once what repeats validation text is left out" if held.copies else ""
         raise UserError(f"{val_data if val_data and len(corpus.val) < 2 else data} is too short: {sizes}")
     return corpus
-
-
-def open_records(roles: Roles, fields: Fields | None, encoding: str, tokenizer_name: Name, rules: Rules) -> PairCorpus:
-    """Pairs or, with no `fields`, chats."""
-    check_encoding(encoding)
-    tokenizer = rules.tokenizer(tokenizer_name)
-    return rules.pairs(roles, fields, encoding, tokenizer) if fields else rules.chats(roles, encoding, tokenizer)
-
-
-def open_whole(data: str, tokenizer_name: Name, encoding: str, rules: Rules, kind: str | None) -> Corpus:
-    """For scoring: all of a text as the validation split. A task has its own."""
-    if kind not in (None, "text"):
-        return open_corpus(data, tokenizer_name, rules=rules, kind=kind)
-    corpus = _shards(data, tokenizer_name, rules)
-    if data == "stdlib":
-        corpus = open_corpus(data, tokenizer_name, rules=rules)
-    if not corpus:
-        documents = _checked_documents(find_files(_text_path(data)), encoding, rules)
-        corpus = _in_memory(whole(documents, "val"), rules.tokenizer(tokenizer_name), data)
-    everything = Stream([*corpus.train.parts, *corpus.val.parts], corpus.tokenizer)
-    Config.require(len(everything) >= 2, f"{data} is too short to score: it has {len(everything)} tokens")
-    return Corpus(everything, everything)
 
 
 def _shards(data: str, tokenizer_name: Name, rules: Rules) -> Corpus | None:
@@ -154,12 +138,13 @@ def _tokenizer_for(task: Task, data: str, name: Name) -> Name:
 
 def _text(data: str, val_data: str, has_val: bool, encoding: str, rules: Rules, held: HeldOut) -> Iterable[Piece]:
     """Both splits, as far as they come from text. `data` or `val_data` is empty where shards stand in its place."""
-    paths, val_paths = ([] if name in ("", "stdlib") else [name] for name in (data, val_data))
-    roles = rules.assign([*map(_text_path, paths)], [*map(Path, val_paths)])
+    paths, val_paths = ([] if name in ("", "stdlib") else [Path(name)] for name in (data, val_data))
+    if paths and not paths[0].exists():
+        raise UserError(f"{data} does not exist, and is no task; those are spelled like star-2-4, siblings-4 and a5-4")
+    roles = rules.assign(paths, val_paths)
     if has_val and not val_paths:  # the folder's own validation files give way
         roles = roles._replace(val=[], unused=roles.val + roles.unused)
-    if paths:
-        report(roles)
+    report(roles)
     held.add_tests(roles.test, lambda file: rules.read([file], encoding=encoding))
     train, val = (_checked_documents(files, encoding, rules) for files in (roles.train, roles.val))
     if data == "stdlib":
@@ -188,33 +173,21 @@ def _decoded(stream: Stream) -> Iterator[str]:
         yield from pieces(tokenizer.stream_bytes(b"".join(tokenizer.vocabulary.get(i, b"") for i in b) for b in blocks))
 
 
-def _text_path(data: str) -> Path:
-    path = Path(data)
-    if not path.exists() and data.lower().startswith(("star", "sibling", "a5")):
-        raise UserError(f"{data} is neither a file nor a task; tasks are spelled like star-2-4, siblings-4 and a5-4")
-    if path.suffix in (".bin", ".npy"):
-        raise UserError(f"{path} is one shard; pass its folder: --data {path.parent}")
-    return path
-
-
 def _checked_documents(files: list[Path], encoding: str, rules: Rules) -> Iterator[Document]:
-    if sum(file.stat().st_size for file in files) > MAX_TEXT:
-        raise _too_much(files[0] if len(files) == 1 else "the text")
-    if files:
-        check_encoding(encoding)
-    check_fields(files, [], encoding)
+    _check_size(sum(file.stat().st_size for file in files))
+    report_plain_text(files, [], encoding)
     return rules.read(files, encoding=encoding)
 
 
-def _too_much(name: str | Path) -> UserError:
-    return UserError(f"{name} is over {MAX_TEXT >> 20} MiB, the most that --data reads whole; run data.py on it")
+def _check_size(size: int) -> None:
+    if size > MAX_TEXT:
+        raise UserError(f"the text is over {MAX_TEXT >> 20} MiB, the most that --data reads whole; run data.py on it")
 
 
-def _in_memory(text: Iterable[Piece], tokenizer: Tokenizer, name: str | Path) -> Corpus:
+def _in_memory(text: Iterable[Piece], tokenizer: Tokenizer) -> Corpus:
     splits, read = {"train": bytearray(), "val": bytearray()}, 0
     for piece in with_openings(text):
-        if (read := read + len(piece.text)) > MAX_TEXT:  # a compressed file
-            raise _too_much(name)
+        _check_size(read := read + len(piece.text))  # a compressed file may have passed the first check
         ids = tokenizer.encode_piece(piece.text, piece.opens, piece.closes)
         splits[piece.split] += ids.astype(tokenizer.dtype).data
         if piece.closes:

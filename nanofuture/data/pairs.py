@@ -13,12 +13,11 @@ from nanofuture.base.console import listed, notice
 from nanofuture.data.corpus import hashed, shuffled
 from nanofuture.data.examples import TaskCorpus, is_for_testing
 from nanofuture.data.files import Roles, each_of
-from nanofuture.data.sources import MAX_TEXT, as_text, read_records
+from nanofuture.data.sources import AS_WRITTEN, MAX_TEXT, as_text, read_records, sizes, text_of
 from nanofuture.data.task import Example, Task
 from nanofuture.data.tokenizer import Tokenizer
 
 Fields = tuple[list[str], list[str]]  # those that are joined into a prompt, and into its answer
-ADVICE = "check --prompt-field and --answer-field"
 
 
 def fields_of(cfg: Config) -> Fields | None:
@@ -31,6 +30,7 @@ class PairCorpus(TaskCorpus):
 
     noun = "pairs"
     most: float = 2**22  # characters in one; a model's tokenizer needs over 100 bytes for each
+    most_in_all: float = MAX_TEXT
 
     def __init__(self, roles: Roles, fields: Fields, encoding: str, tokenizer: Tokenizer) -> None:
         self.task, self.tokenizer, self.fields, self.encoding = Task(), tokenizer, fields, encoding
@@ -72,40 +72,37 @@ class PairCorpus(TaskCorpus):
             notice(f"{len(pairs) - len(kept):,} training {self.noun} have a prompt that is tested, and are left out")
         return kept
 
-    def _check_total(self, size: int, files: list[Path]) -> None:
-        if size > MAX_TEXT:
-            raise UserError(f"the {self.noun} in {listed(files)} are over {MAX_TEXT >> 20} MiB, the limit; use fewer")
-
     def _read(self, files: list[Path]) -> list[Example]:
-        pairs, total = [], 0
+        """The size is checked first, since a chat template would take minutes to write that much."""
+        totals = itertools.accumulate(sizes(files, self.fields[0] + self.fields[1], self.encoding))
+        if any(total > self.most_in_all for total in totals):
+            raise UserError(f"the {self.noun} in {listed(files)} are over {MAX_TEXT >> 20} MiB, the limit; use fewer")
+        pairs = []
         for path in files:
             for number, pair in enumerate(self._pairs_in(path), 1):
-                if (size := sum(map(len, pair))) > self.most:
+                if sum(map(len, pair)) > self.most:
                     raise UserError(f"{path}, record {number} is over {self.most:,} characters, the limit; drop it")
-                self._check_total(total := total + size, files)
                 pairs.append(pair)
                 self.places.setdefault(pair, (path, number))
         return pairs
 
-    def as_text(self, field: str, value: Any) -> Any:
-        """A list is its items, one to a line. A null is empty if it is only a part of a prompt or an answer."""
-        if value is None and any(field in names and len(names) > 1 for names in self.fields):
-            return ""
-        items = [as_text(field, item) for item in (value if isinstance(value, list) else [value])]
-        return "\n".join(items) if all(isinstance(item, str) for item in items) else value
+    def text_of(self, record: Any, fields: list[str]) -> str:
+        """A null is empty if it is only a part of a prompt or an answer."""
+        return text_of(record, fields, lambda value: "" if value is None and len(fields) > 1 else _as_lines(value))
 
     def _pairs_in(self, path: Path) -> Iterator[Example]:
-        names, n = self.fields[0] + self.fields[1], len(self.fields[0])
-        for number, texts in enumerate(read_records(path, names, self.encoding, ADVICE, self.as_text), 1):
-            if len(texts) != len(names) or not any(texts[:n]):
-                lacking = " and ".join(map(repr, names[len(texts) :] or names[:n]))
-                raise UserError(f"{path}, record {number} has no {lacking}; mend or drop it")
-            yield _joined(texts[:n]), _joined(texts[n:])
+        return read_records(path, self.encoding, self._as_pair, self.fields[0] + self.fields[1], AS_WRITTEN)
+
+    def _as_pair(self, record: Any) -> Example:
+        prompt, answer = (self.text_of(record, fields) for fields in self.fields)
+        if not prompt or not isinstance(record, dict):
+            raise UserError(f"it has no {' or '.join(map(repr, self.fields[0]))}; mend or drop it")
+        return prompt, answer
 
     def _unanswered_in(self, path: Path) -> Iterator[Example]:
         """A test file may withhold its answers."""
-        for texts in read_records(path, self.fields[0], self.encoding, ADVICE, self.as_text):
-            yield _joined(texts), ""
+        fields = self.fields[0]
+        return read_records(path, self.encoding, lambda record: (self.text_of(record, fields), ""), fields, AS_WRITTEN)
 
     def context_within(self, limit: float) -> int:
         return max((length for length in self.lengths.values() if length <= limit), default=0)
@@ -153,5 +150,7 @@ class PairCorpus(TaskCorpus):
         return replace(batch, document=(~batch.scored).cumsum(1))
 
 
-def _joined(texts: list[str]) -> str:
-    return "\n".join(filter(None, texts))
+def _as_lines(value: Any) -> Any:
+    """A list is its items, one to a line."""
+    items = [*map(as_text, value if isinstance(value, list) else [value])]
+    return "\n".join(items) if all(isinstance(item, str) for item in items) else value

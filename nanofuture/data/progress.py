@@ -1,6 +1,5 @@
 """How far data.py has got, so that a preparation that was interrupted can go on."""
 
-import itertools
 import json
 import zlib
 from collections.abc import Iterable, Iterator
@@ -20,6 +19,17 @@ class Place(NamedTuple):
     part: int = 0
     pieces: int = 0  # of that part
     checksum: int = 0  # of part 0's pieces and the later parts' names, so far
+
+
+def _placed(parts: dict[str, Iterable[Piece]], start: int) -> Iterator[tuple[Piece, Place]]:
+    """The downloads before part `start` are neither fetched nor read."""
+    checksum = 0
+    for part, (name, pieces) in enumerate(parts.items()):
+        checksum = zlib.crc32(name.encode(), checksum)
+        for count, piece in enumerate(() if 0 < part < start else pieces, 1):
+            if part == 0:
+                checksum = zlib.crc32(f"{piece.split}{piece.closes}{piece.text}".encode(), checksum)
+            yield piece, Place(part, count, checksum)
 
 
 class Progress:
@@ -47,24 +57,10 @@ class Progress:
     def remaining(self, first: Iterable[Piece], later: dict[str, Iterable[Piece]]) -> Iterator[tuple[Piece, Place]]:
         """The pieces not yet written. `first` is read from its start, to prove that it is the same text."""
         done = Place(*self.saved.get("place", ()))
-        checksum, reached = 0, not self.saved
-        for part, (name, pieces) in enumerate(itertools.chain([("", first)], later.items())):
-            checksum = zlib.crc32(name.encode(), checksum)
-            if 0 < part < done.part:  # neither fetched nor read
-                continue
-            for count, piece in enumerate(pieces, 1):
-                if part == 0:
-                    checksum = zlib.crc32(f"{piece.split}{piece.closes}{piece.text}".encode(), checksum)
-                place = Place(part, count, checksum)
-                if reached:
-                    yield piece, place
-                elif place[:2] >= done[:2] and place != done:
-                    break
-                reached = reached or place == done
-            if not reached and part >= done.part:
-                break
-        if not reached:
+        placed = _placed({"": first} | later, done.part)
+        if self.saved and next((place for _, place in placed if place[:2] >= done[:2]), None) != done:
             raise self._refusal("of other text: the sources, their contents, --val, --field or --encoding differ")
+        return placed
 
     def _refusal(self, difference: str) -> UserError:
         return UserError(

@@ -62,8 +62,8 @@ class Star(Task):
 
     def read(self, text: str) -> tuple[str, list[str], str]:
         """A typed question as the model reads it, its arms in alphabetical order, and its path, which may follow it."""
-        text, length = "".join(text.split()), 2 * (self.nodes - 1) + 4
-        question, typed = text[:length], text[length:]
+        length = 2 * (self.nodes - 1) + 4
+        question = "".join(text.split())[:length]
         edges, ends = question[:-4], question[-3:-1]
         onward = dict(zip(edges[::2], edges[1::2]))
         arms = sorted(u + v for u, v in zip(edges[::2], edges[1::2]) if u == ends[0])
@@ -78,8 +78,6 @@ class Star(Task):
                 f"that is no question of {self.name}: give the edges of {self.arms} arms of {self.answer} nodes, "
                 f"named from {labels}, then /, the start, an arm's end and =, as in {example}"
             )
-        if not paths[0].startswith(typed):
-            raise UserError(f"the path of that graph is {paths[0]}, not {typed}; it can be left out")
         return self.question(edges, paths[0]), arms, paths[0]
 
 

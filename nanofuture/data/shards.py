@@ -16,7 +16,6 @@ from nanofuture.data.tokenizer import kept_in
 FORMAT = 1
 UNFINISHED = "UNFINISHED"  # data.py's record of its progress: the first file that it writes, the last it removes
 SHARD_TOKENS = 10**8
-NPY_HEADER = 128  # bytes, for an array of one dimension
 LLMC_GPT2, LLMC_LLAMA3, LLMC_HEADER = 20240520, 20240801, 1024  # the header is 256 int32: magic, version, tokens
 
 
@@ -57,54 +56,42 @@ def _version(file: BinaryIO) -> tuple[int, int, int]:
 
 
 class ShardWriter:
-    """Appends one split's tokens to numbered .npy files. Starts anew, or from what `state` gave earlier."""
+    """Saves one split's tokens as numbered .npy files. Starts anew, or from what `state` gave earlier."""
 
     def __init__(self, folder: Path, split: str, dtype: np.dtype, state: dict[str, Any] | None = None) -> None:
         self.folder, self.split, self.dtype = folder, split, dtype
         self.shards: dict[str, int] = dict(state["shards"]) if state else {}
         self.tokens, self.bytes = sum(self.shards.values()), state["bytes"] if state else 0
-        self.file: BinaryIO | None = None
+        self.last = bytearray()  # the shard that is not yet full
         for name, length in self.shards.items():
-            path, size = folder / name, NPY_HEADER + length * dtype.itemsize
-            if not path.exists() or path.stat().st_size < size:
-                raise UserError(f"{path} is missing or truncated, so the preparation cannot go on; delete {folder}")
-            if length < SHARD_TOKENS:  # only the last can be
-                self.name, self.file = name, path.open("r+b")
-                self.file.truncate(self.file.seek(size))
+            try:
+                ids = np.load(folder / name, mmap_mode="r")[:length].reshape(length)
+            except (OSError, ValueError, EOFError) as error:
+                raise UserError(f"{folder / name} is missing or truncated; delete {folder} and start again") from error
+            if length < SHARD_TOKENS:
+                self.last += ids.data
         for path in folder.glob(f"{split}-*.npy"):
             if path.name not in self.shards:
                 path.unlink()
 
-    def state(self) -> dict[str, Any]:
-        """What has been written, once it is safely on the disk."""
-        if self.file is not None:
-            header = {"descr": self.dtype.str, "fortran_order": False, "shape": (self.shards[self.name],)}
-            self.file.seek(0)
-            np.lib.format.write_array_header_1_0(self.file, header)  # numpy pads it to NPY_HEADER, whatever the length
-            self.file.seek(0, os.SEEK_END)
-            self.file.flush()
-            os.fsync(self.file.fileno())
-        return {"tokens": self.tokens, "bytes": self.bytes, "shards": dict(self.shards)}
-
     def write(self, tokens: np.ndarray) -> None:
         while len(tokens):
-            if self.file is None:
-                self.name = f"{self.split}-{len(self.shards):05d}.npy"
-                self.file, self.shards[self.name] = (self.folder / self.name).open("wb"), 0
-                self.file.seek(NPY_HEADER)  # `state` fills that in
-            room = SHARD_TOKENS - self.shards[self.name]
+            room = SHARD_TOKENS - self.tokens % SHARD_TOKENS
             part, tokens = tokens[:room], tokens[room:]
-            self.file.write(part.astype(self.dtype, copy=False).data)
-            self.shards[self.name] += len(part)
+            self.last += part.astype(self.dtype, copy=False).data
             self.tokens += len(part)
             if len(part) == room:
-                self.close()
-
-    def close(self) -> None:
-        if self.file is not None:
-            with self.file:
                 self.state()
-            self.file = None
+                self.last = bytearray()
+
+    def state(self) -> dict[str, Any]:
+        """What has been written, once all of it is safely on the disk."""
+        if self.last:
+            name = f"{self.split}-{(self.tokens - 1) // SHARD_TOKENS:05d}.npy"
+            ids = np.frombuffer(self.last, self.dtype)
+            write_atomically(self.folder / name, lambda file: np.save(file, ids))
+            self.shards[name] = len(ids)
+        return {"tokens": self.tokens, "bytes": self.bytes, "shards": dict(self.shards)}
 
 
 def write_meta(folder: Path, tokenizer: str, writers: list[ShardWriter], **sources: list[str]) -> None:

@@ -12,15 +12,16 @@ WORDS = {  # as the Hugging Face Hub spells them
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 CODE = (".py", ".ipynb", ".sh", ".c", ".h", ".cpp", ".go", ".rs", ".java", ".js", ".ts", ".yaml", ".yml")
+PAGES = (".md", ".mdx", ".rst", ".html", ".tex")  # a manual may well have both training.md and evaluation.md
 ABOUT = ("readme", "license", "licence", "dataset_info", "dataset_dict")  # how files about a data set begin
 Names = dict[Path, tuple[str, ...]]  # the parts of each file's path that may name its split
 Splits = dict[Path, str | None]  # "train", "val", "test", or None for a file outside the split
 
 
-def by_name(names: Names) -> Splits:
+def by_name(names: Names, pages: tuple[str, ...] = PAGES) -> Splits:
     """Each file's split, by the strongest evidence that there is. Empty, if the names mean no split."""
     data = {file: parts for file, parts in names.items() if file.suffix.lower() not in CODE}
-    if twins := _twins(data):
+    if twins := _twins({file: parts[:-1] if file.suffix.lower() in pages else parts for file, parts in data.items()}):
         named = {file: twins.get(file) or _first_word(parts) for file, parts in data.items()}
         return dict.fromkeys(names) | named if is_substantial(named) else dict.fromkeys(names, "train") | twins
     # Names that are not alike, such as train_big and dev_small, count only if no file lacks one. Titles rarely do that.

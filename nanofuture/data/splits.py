@@ -47,9 +47,6 @@ class HeldOut:
     def is_full(self) -> bool:
         return self.characters >= MAX_VAL or self.pieces >= MAX_VAL_DOCUMENTS
 
-    def noting(self, document: Document) -> Document:
-        return map(self.add, document)
-
     def removed_from(self, document: Document) -> Document:
         copied = False
         for text in document:
@@ -123,7 +120,7 @@ def _distinct(documents: Iterable[Document], held: HeldOut) -> Iterator[Document
 
     def unseen(document: Document) -> Document:
         own = HeldOut()
-        yield from own.noting(held.removed_from(document))
+        yield from map(own.add, held.removed_from(document))
         held.digests |= own.digests
 
     return map(unseen, documents)
@@ -133,7 +130,12 @@ def _by_passage(documents: Iterable[Document], total: int, lone: bool) -> Iterat
     """Divides `total` characters into equal parts. The middle tenth of each is validation."""
     n = min(max(total // 500, 1), PASSAGES)
     length = min(total / 10, MAX_VAL) / n
-    cuts = deque(round((i + 0.5) * total / n + side * length / 2) for i in range(n) for side in (-1, 1))
+    cuts = [round((i + 0.5) * total / n + side * length / 2) for i in range(n) for side in (-1, 1)]
+    return between(documents, deque(cuts), int(length / 4), lone)
+
+
+def between(documents: Iterable[Document], cuts: deque[int], slack: int, lone: bool) -> Iterator[Piece]:
+    """Validation runs from the first cut to the second, from the third to the fourth, and so on."""
     offset = 0
     for document in documents:
         for text, last in marking_the_last(document):
@@ -142,7 +144,7 @@ def _by_passage(documents: Iterable[Document], total: int, lone: bool) -> Iterat
                 split = "val" if len(cuts) % 2 else "train"
                 end = len(text)
                 if cuts and cuts[0] < offset + end:
-                    end = _boundary(text, cuts.popleft() - offset, slack=int(length / 4))
+                    end = _boundary(text, cuts.popleft() - offset, slack)
                 if end > start:
                     yield Piece(split, text[start:end], last and end == len(text) and not lone)
                     start = end
@@ -169,7 +171,7 @@ def whole(documents: Iterable[Document], split: str) -> Iterator[Piece]:
 
 def as_given(train: Iterable[Document], val: Iterable[Document], held: HeldOut) -> Iterator[Piece]:
     """A split that the user made. Validation comes first, so that training can go without its copies."""
-    yield from whole(map(held.noting, val), "val")
+    yield from whole((map(held.add, document) for document in val), "val")
     yield from whole(map(held.removed_from, train), "train")
 
 

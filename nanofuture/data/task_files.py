@@ -4,10 +4,8 @@ A task's file is code. It runs when the user names it, and never merely because 
 """
 
 import hashlib
-import inspect
 import runpy
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from numpy.random import RandomState
@@ -61,14 +59,12 @@ def _task_in(path: Path) -> Task:
         f"{path} imports nanofuture, so it must define one task: a subclass of nf.Task; to train on its text, "
         "copy it to a .txt file",
     )
-    if instances:
-        return instances[0]
-    cls = classes[-1]
     try:
-        inspect.signature(cls).bind()
+        return instances[0] if instances else classes[-1]()
     except TypeError as error:
-        raise UserError(f"{cls.__name__} needs arguments; end {path} with: task = {cls.__name__}(...)") from error
-    return cls()
+        raise UserError(
+            f"{error}; if it needs arguments, end {path} with: task = {classes[-1].__name__}(...)"
+        ) from error
 
 
 def named(task: Task) -> str:
@@ -88,9 +84,6 @@ def stamp(data: str) -> list[int] | None:
 
 
 def keep_in(folder: Path, data: str) -> None:
-    source = Path(data).read_bytes() if is_task_file(data) else b""
-    if data in _instances:
-        with suppress(OSError, TypeError):  # it may have been typed at a prompt
-            source = inspect.getsource(type(_instances[data])).encode()
-    if source and not ((folder / KEPT).exists() and (folder / KEPT).read_bytes() == source):
-        write_atomically(folder / KEPT, lambda file: file.write(source))
+    kept, source = folder / KEPT, Path(data).read_bytes() if is_task_file(data) else b""
+    if source and not (kept.exists() and kept.read_bytes() == source):  # it may be the very file that was named
+        write_atomically(kept, lambda file: file.write(source))

@@ -23,7 +23,6 @@ PIECE = 2**17  # characters encoded at once; tiktoken's regex overflows its stac
 # No tiktoken pattern joins a word to the space after it, or a letter to the newline after it.
 _LAST_BOUNDARY = re.compile(r".*(?:\S(?= )|[^\W_](?=\n))", re.DOTALL)
 Name = str | list[str] | None  # a list is a task's own tokens, so that a run opens without its task
-_SAME_IDS = {"r50k_base": "gpt2", "p50k_edit": "p50k_base", "o200k_harmony": "o200k_base"}  # but for special tokens
 
 
 def pieces(blocks: Iterable[str]) -> Iterator[str]:
@@ -153,13 +152,12 @@ class Tokenizer:
         return sorted((text, i) for i, text in self.vocabulary.items() if i not in self.ends)
 
     def shares_ids_with(self, name: Name) -> bool:
-        if isinstance(name, list) or isinstance(self.name, list):
-            return name == self.name
-        if name and (self.model or _is_a_models(name)):  # such as an export's, beside the one that it was made from
-            other = Tokenizer(name)
-            ours, theirs = (set(t.vocabulary.items()) for t in (self, other))
-            return self.eot == other.eot and all(text in PADDING for _, text in ours ^ theirs)
-        return _SAME_IDS.get(self.name, self.name) == _SAME_IDS.get(name or "", name)
+        """Names may differ, as an export's does from that of the tokenizer that it was made from."""
+        if name == self.name:
+            return True
+        other = Tokenizer(name)
+        differing = self.vocabulary.items() ^ other.vocabulary.items()
+        return self.eot == other.eot and all(text in PADDING for _, text in differing)
 
     def version(self) -> str:
         """The name and, since a model's files can change under it, their digest."""

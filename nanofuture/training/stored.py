@@ -3,12 +3,14 @@
 Shards have had one format, so they need nothing.
 """
 
+import codecs
 import hashlib
 import itertools
 import json
 import math
 import os
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -28,7 +30,6 @@ from nanofuture.data.pairs import PairCorpus
 from nanofuture.data.puzzles import built_in
 from nanofuture.data.sources import Document
 from nanofuture.data.splits import HeldOut, Piece
-from nanofuture.data.task import Example
 from nanofuture.data.tokenizer import Name, Tokenizer, pieces
 
 # How a run behaved whose config.json lacks one of the shared flags, where that is not the default.
@@ -74,8 +75,8 @@ def backbone_is_as_released() -> bool:
 def encoding_of(encoding: str, config: type[Config]) -> str:
     """Of a run's text. Its script may have taken the flag's name first, such as for a position encoding."""
     try:
-        sources.check_encoding(encoding)
-    except UserError:
+        codecs.lookup(encoding)
+    except (LookupError, TypeError):
         if "encoding" in config.own_flags():
             return "utf-8"
     return encoding
@@ -85,14 +86,17 @@ def rules_of(cfg: Config) -> Rules:
     """Those that give a run the data that it had."""
     if cfg.data_rules == 5:
         return RULES
-    rules = RULES._replace(pairs=_PlainPairs, chats=_ChatsAsGiven, is_chat=_has_messages_alone)  # 58ac7f2
+    assign = partial(files.assign, by_name=partial(split_names.by_name, pages=()))
+    rules = RULES._replace(assign=assign, pairs=_PlainPairs, chats=_ChatsAsGiven, is_chat=_has_no_text)  # 58ac7f2
     if cfg.data_rules == 4:
         return rules
-    rules = rules._replace(assign=_test_files_unread, tokenizer=_TokenizerJson, pairs=_PaddedPairs)  # 0646ccd
+    rules = rules._replace(
+        assign=partial(_tests_unread, assign), tokenizer=_TokenizerJson, pairs=_PaddedPairs
+    )  # 0646ccd
     if cfg.data_rules == 3:
         return rules
     rules = rules._replace(  # 9b526c8
-        assign=partial(_test_files_unread, by_name=_by_any_split_word),
+        assign=partial(_tests_unread, partial(files.assign, by_name=_by_any_split_word)),
         read=_read_documents,
         split=_split_if_fair,
         as_given=lambda train, val, _: itertools.chain(splits.whole(train, "train"), splits.whole(val, "val")),
@@ -104,24 +108,23 @@ def rules_of(cfg: Config) -> Rules:
     return rules
 
 
-def _has_messages_alone(record: dict[str, Any]) -> bool:
+def _has_no_text(record: dict[str, Any]) -> bool:
     return "messages" in record and "text" not in record
 
 
 class _PlainPairs(PairCorpus):
     """A record may have any size. A list or a null is refused, which ends the reading of a test file."""
 
-    most, as_text = math.inf, staticmethod(sources.as_text)
+    most = most_in_all = math.inf
+    text_of = staticmethod(partial(sources.text_of, as_text=sources.as_text))
 
 
 class _ChatsAsGiven(ChatCorpus):
     """The template gets "messages" as they are, every reply is scored, and only last prompts are compared."""
 
-    most, _read, without = math.inf, PairCorpus._read, PairCorpus.without
+    most = most_in_all = math.inf
+    keys, without = PairCorpus.keys, PairCorpus.without
     has_accuracy = True  # by which best.pt was chosen
-
-    def keys(self, example: Example) -> list[str]:
-        return [self.key(example[0])]
 
     def turns_of(self, record: Any, path: Path) -> tuple[Turns, Any]:
         turns = record.get("messages") if isinstance(record, dict) else None
@@ -185,8 +188,8 @@ class _PaddedPairs(_PlainPairs):
         return prompt
 
 
-def _test_files_unread(*sources: Any, **options: Any) -> files.Roles:
-    return files.assign(*sources, **options)._replace(test=())
+def _tests_unread(assign: Callable[..., files.Roles], paths: list[Path], val_paths: list[Path]) -> files.Roles:
+    return assign(paths, val_paths)._replace(test=())
 
 
 def _every_name_trains(paths: list[Path], _: list[Path]) -> files.Roles:
@@ -221,10 +224,10 @@ def _by_any_split_word(paths: split_names.Names) -> split_names.Splits:
 def _read_documents(paths: list[Path], encoding: str, plain: tuple[str, ...] = ()) -> Iterator[Document]:
     """Marker lines are text, and a table's rows are taken as they parse. The kinds in `plain` hold no records."""
     for path in paths:
-        if sources.kind(path) in plain or not sources.has_records(path, ["text"], encoding):
+        if sources.kind(path) in plain or not sources.has_records(path, (), encoding):
             yield pieces(sources.read_text(path, encoding))
         else:
-            yield from sources.read_documents([path], encoding=encoding, check_row=lambda *_: None)
+            yield from sources.read_documents([path], encoding=encoding, check_rows=False)
 
 
 def _split_if_fair(documents: Callable[[], Iterator[Document]], _: HeldOut) -> Iterator[Piece]:
@@ -254,13 +257,4 @@ def _by_document(documents: Iterable[Document], capped: bool) -> Iterator[Piece]
 
 
 def _last_tenth(documents: Iterable[Document], total: int, lone: bool) -> Iterator[Piece]:
-    """Of `total` characters."""
-    left = total * 9 // 10
-    for document in documents:
-        for text, last in splits.marking_the_last(document):
-            train, val = text[:left], text[left:]
-            if train:
-                yield Piece("train", train, last and not lone and not val)
-            if val:
-                yield Piece("val", val, last and not lone)
-            left -= len(train)
+    return splits.between(documents, deque([total * 9 // 10, total]), 0, lone)
