@@ -205,13 +205,13 @@ EXPERIMENTS["star"] = on_star(
     ],
 )
 EXPERIMENTS["star-kl"] = on_star(
-    "15 min",
-    rows={"NextLat": "nextlat"} | WITHOUT,
+    "10 min",
+    rows=WITHOUT,  # `star` has both losses together
     settings={"G(2,4)": "--data star-2-4"},
     seeds=range(400, 405),
     claims=[
-        Claim("NextLat needs its KL to solve path-star", OURS, "accuracy", "NextLat", ">", "no KL"),
-        Claim("It needs its SmoothL1", OURS, "accuracy", "NextLat", ">", "no SmoothL1"),
+        Claim("Without its KL, NextLat does not solve path-star", OURS, "accuracy", "no KL", "<", 0.95),
+        Claim("The KL alone does better than SmoothL1 alone", OURS, "accuracy", "no SmoothL1", ">", "no KL"),
     ],
 )
 EXPERIMENTS["star-labels"] = on_star(
