@@ -25,7 +25,7 @@ HEADLINES = [
     ("text", "NextLat has a lower", "NextLat ends at {} bits per byte, and MTP at {}."),
     ("rollout", "NextLat has more", "NextLat's acceptance length is {}, and MTP-5's {}."),
     ("rollout", "HiLP has more tokens accepted than NextLat", "HiLP's is {}, and NextLat's {}."),
-    ("rollout", "HiLP's long rollouts", "After 8 steps HiLP's loss is {} nats, and NextLat's {}."),
+    ("trade-off", "HiLP's long rollouts", "After 8 steps HiLP's loss is {} nats, and NextLat's {}."),
     ("text", "NCP has", "NCP ends at {} bits per byte, and NTP at {}."),
     ("concepts", "NCP reaches", "In a narrower model, NCP is then at {} bits per byte, and NTP ends at {}."),
 ]

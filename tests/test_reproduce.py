@@ -254,6 +254,12 @@ def test_adapt_asks_for_peft_before_it_trains(text, tmp_path, monkeypatch):
     assert not list(tmp_path.glob("*/config.json"))
 
 
+@pytest.mark.parametrize("heading", ["loss + 6.4 x", "a: b", "x[0]", "{x}", "3"])
+def test_a_tables_heading_can_be_any_text(heading):
+    lines = reproduce.table([{heading: 1.5}, {}]).splitlines()
+    assert [line.strip("| ") for line in lines[:1] + lines[2:]] == [heading, "1.5", "-"]
+
+
 def test_figures_by_hand(tmp_path):
     trial = Trial(tmp_path / "ntp.py", [], RunFolder(tmp_path), 1, {})
     for step, accuracy in [(10, 0.2), (20, 0.6), (30, 0.4)]:

@@ -28,15 +28,15 @@ def style(scripts: list[str], order: Sequence[str] = ()) -> list[dict[str, str]]
 
 def table(rows: list[Row], columns: dict[str, str] | None = None) -> str:
     """Markdown. `columns` maps each heading to a format string over a row's keys; unset: each key is a column."""
-    columns = columns or {name: f"{{{name}}}" for row in rows for name in row}
+    forms = columns or {name: name for row in rows for name in row}
 
     def cell(row: Row, form: str) -> str:
         try:
-            return printable(form.format(**row)).replace("|", "\\|").replace("\n", " ")
+            return printable(form.format(**row) if columns else str(row[form])).replace("|", "\\|").replace("\n", " ")
         except KeyError:
             return row.pop("error", "-")
 
-    cells = [list(columns), *([cell(row, form) for form in columns.values()] for row in map(dict, rows))]
+    cells = [list(forms), *([cell(row, form) for form in forms.values()] for row in map(dict, rows))]
     widths = [max(map(len, column)) for column in zip(*cells)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(text.ljust(width) for text, width in zip(line, widths)) + " |" for line in cells)
