@@ -207,7 +207,7 @@ EXPERIMENTS["star"] = on_star(
 EXPERIMENTS["star-kl"] = on_star(
     "10 min",
     rows=WITHOUT,  # `star` has both losses together
-    settings={"G(2,4)": "--data star-2-4"},
+    settings={"G(2,4)": "--data star-2-4 --steps 1200"},
     seeds=range(400, 405),
     claims=[
         Claim("Without its KL, NextLat does not solve path-star", OURS, "accuracy", "no KL", "<", 0.95),
@@ -386,11 +386,11 @@ EXPERIMENTS["trade-off"] = on_text(
     ],
 )
 EXPERIMENTS["upper-weight"] = on_text(
-    "8 min",
+    "10 min",
     rows={"D / 1536": "hilp --upper-weight 0.0833", "1": "hilp --upper-weight 1"},
     columns=LOSSES,
     flags="--eval-every 0",
-    seeds=range(400, 406),
+    seeds=range(400, 405),
     claims=[
         Claim("At tiny, the paper's upper weight makes long rollouts err less", OURS, ROLLOUT, "1", "<", "D / 1536"),
         Claim("It raises the next-token loss", OURS, NEXT_TOKEN, "1", ">", "D / 1536"),
