@@ -22,10 +22,10 @@ HEADLINES = [
     ("a5", "NextLat's dynamics", "They get {} of the sequences right, against a bar of {}."),
     ("countdown", "NextLat beats", "NextLat solves {}, and NTP {}."),
     ("siblings", "FSP-RevLM finds siblings sooner than NTP, with 8", "FSP takes {} steps, and NTP {}."),
-    ("text", "NextLat has a lower", "NextLat ends at {} bits per byte, and MTP at {}."),
+    ("text", "NextLat has a lower", "NextLat ends at {} bits per byte, and MTP-2 at {}."),
     ("rollout", "NextLat has more", "NextLat's acceptance length is {}, and MTP-5's {}."),
-    ("rollout", "HiLP has more tokens accepted than NextLat", "HiLP's is {}, and NextLat's {}."),
-    ("trade-off", "HiLP's long rollouts", "After 8 steps HiLP's loss is {} nats, and NextLat's {}."),
+    ("rollout", "HiLP has more tokens accepted than NextLat", "HiLP's acceptance length is {}, and NextLat's {}."),
+    ("trade-off", "HiLP's long rollouts", "At the paper's upper weight, HiLP's loss is {} nats, and NextLat's {}."),
     ("text", "NCP has", "NCP ends at {} bits per byte, and NTP at {}."),
     ("concepts", "NCP reaches", "In a narrower model, NCP is then at {} bits per byte, and NTP ends at {}."),
 ]

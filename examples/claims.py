@@ -393,7 +393,7 @@ EXPERIMENTS["upper-weight"] = on_text(
     seeds=range(400, 405),
     claims=[
         Claim("At tiny, the paper's upper weight makes long rollouts err less", OURS, ROLLOUT, "1", "<", "D / 1536"),
-        Claim("It raises the next-token loss", OURS, NEXT_TOKEN, "1", ">", "D / 1536"),
+        Claim("The default has a lower next-token loss", OURS, NEXT_TOKEN, "D / 1536", "<", "1"),
     ],
 )
 EXPERIMENTS["probe"] = on_text(

@@ -100,7 +100,7 @@ def _draw_seeds(
 ) -> None:
     """A dot for each seed and a bar for their mean, in a panel for each setting and column."""
     panels = [(setting, name) for setting in settings for name in columns]
-    higher = {*HIGHER_IS_BETTER, *(claim.column for claim in experiment.claims if claim.direction == ">")}
+    higher = {*HIGHER_IS_BETTER, *(c.column for c in experiment.claims if c.direction == ">" and c.than != 0)}
     ranked_by = experiment.ranked_by if len(panels) == 1 else None  # then there is room for the differences
     labels = [textwrap.fill(printable(row), 28, break_on_hyphens=False) for row in styles]
     height = 1.6 + len(labels) * (0.27 + 0.15 * max(label.count("\n") for label in labels))
