@@ -350,7 +350,7 @@ def main(argv: list[str] | None = None) -> None:
         if args.name is None:
             nf.Config.require(not rest, f"name an experiment first: {', '.join(EXPERIMENTS)}")
             rows = [{"name": name, "cost": e.cost, "claim": e.claims[0].text} for name, e in EXPERIMENTS.items()]
-            print(table(rows, {"name": "{name}", "on 2 cores, estimated": "{cost}", "first claim": "{claim}"}))
+            print(table(rows, {"name": "{name}", "on 2 cores, estimated": "{cost}", "a claim to test": "{claim}"}))
         elif args.name == "compare":
             if args.plot:
                 plot(rest, args.plot, args.out / "compare.png")
