@@ -3,30 +3,28 @@ the solution, on new random arguments every time. A hint never holds the answer.
 """
 
 import copy
+import cProfile
 import inspect
-import math
-import random
 import runpy
 from collections.abc import Callable
-from dataclasses import dataclass
-from operator import add
 from pathlib import Path
-from typing import Any
+from random import SystemRandom
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn, randint, randn, tensor
+from torch import Tensor, add, nn, randint, randn, tensor
 
 Answer = Callable[..., Any]
 RIGHT, TRIES = "Right.", 12
 B, T, D, V = 3, 9, 4, 5
+random = SystemRandom()  # a lesson's seed neither affects it nor is disturbed by it
 SOLUTIONS: dict[str, Answer] = {}
 for path in Path(__file__).with_name("solutions").glob("lesson*.py"):
     SOLUTIONS |= runpy.run_path(str(path))
 
 
-@dataclass
-class Exercise:
+class Exercise(NamedTuple):
     lessons: list[int]
     example: tuple  # the arguments of the example that the lesson works by hand
     by_hand: Any  # and its result, to three decimals
@@ -40,33 +38,37 @@ def outcome(name: str, answer: Answer | None) -> str:
     if answer is None:
         return "Not tried yet."
     answer = getattr(answer, "attempt", answer)  # where the solution stands in for it: see course.exercise
-    exercise, before = EXERCISES[name], random.getstate()
     try:
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():  # the lesson's own seeds are left as they were
-            random.seed()
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():  # the lesson's own seed is left as it was
             torch.default_generator.seed()
-            value, _ = observe(answer, exercise.example)
-            assert same(value, exercise.by_hand, 1e-3), f"On the worked example it gives {value}. {exercise.hint}"
-            for _ in range(TRIES):
-                compare(answer, SOLUTIONS[name], exercise)
+            compare(name, answer)
     except NotImplementedError:
         return "Not tried yet."
     except AssertionError as error:
         return f"Not yet. {error}"
     except Exception as error:
         return f"Not yet. It raised {error!r}"
-    finally:
-        random.setstate(before)
     return RIGHT
 
 
-def compare(answer: Answer, solution: Answer, exercise: Exercise) -> None:
-    arguments = exercise.draw()
-    value, gradients = observe(answer, arguments)
-    right_value, right_gradients = observe(solution, arguments)
-    assert same(value, right_value), f"It gets the worked example, but not other inputs. {exercise.hint}"
-    for name, yours, right in zip(inspect.signature(solution).parameters, gradients, right_gradients):
-        assert all(map(same, yours, right)), f"The value is right, but not the gradient of {name}: check each detach."
+def compare(name: str, answer: Answer) -> None:
+    exercise, solution = EXERCISES[name], SOLUTIONS[name]
+    with cProfile.Profile() as calls:  # it lists every function that the answer runs
+        value, _ = observe(answer, exercise.example)
+    calls.create_stats()
+    folders = {Path(file).parent.name for file, _, function in calls.stats if function == name}
+    assert not folders & {"solutions", "nanofuture"}, f"It runs the project's {name}. Write your own."
+    hint = f"A hint, in case it applies: {exercise.hint}"
+    yours = torch.as_tensor(value).detach().double().round(decimals=3).tolist()
+    assert same(value, exercise.by_hand, 1e-3), f"By hand it is {exercise.by_hand}, but yours gives {yours}. {hint}"
+
+    for _ in range(TRIES):
+        arguments = exercise.draw()
+        value, gradients = observe(answer, arguments)
+        right_value, right_gradients = observe(solution, arguments)
+        assert same(value, right_value), f"It gets the worked example, but not other inputs. {hint}"
+        for x, got, right in zip(inspect.signature(solution).parameters, gradients, right_gradients):
+            assert all(map(same, got, right)), f"The value is right, but not the gradient of {x}: check each detach."
 
 
 def observe(f: Answer, arguments: tuple) -> tuple[Any, list[list[Tensor]]]:
@@ -109,28 +111,15 @@ def logits_of(*probabilities: list[float]) -> Tensor:
     return tensor([probabilities]).log()  # (1, T, V)
 
 
-def distributions() -> tuple[np.ndarray, ...]:
-    return tuple(randn(2, V, dtype=torch.float64).softmax(1).numpy())
-
-
-class Past(nn.Module):
-    """Makes each position depend on the earlier ones, and on their order, as attention does."""
+class Causal(nn.Sequential):
+    """Makes each position's output depend on the earlier ones, and on their order, as attention does."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.cumsum(1).cumsum(1) / x.size(1)
+        return super().forward(x).cumsum(1).cumsum(1) / x.size(1)
 
 
-class Trunk(nn.Linear):
-    visited = False
-
-    def forward(self, x: Tensor) -> Tensor:
-        z = super().forward(x)
-        z.register_hook(self.visit)
-        return z
-
-    def visit(self, gradient: Tensor) -> None:
-        assert not self.visited, "The trunk's backward ran more than once."
-        self.visited = True
+def only_once(trunk: Any, gradient: Any) -> None:
+    assert trunk.weight.grad is None, "The trunk's backward ran more than once."
 
 
 class Head(nn.Linear):
@@ -148,16 +137,14 @@ class Head(nn.Linear):
 
 def trunk_and_heads() -> tuple:
     waiting: set[Head] = set()
-    return Trunk(D, D), nn.ModuleList(Head(waiting) for _ in range(4)), noise()
+    trunk = nn.Linear(D, D)
+    trunk.register_full_backward_pre_hook(only_once)
+    return trunk, nn.ModuleList(Head(waiting) for _ in range(4)), noise()
 
 
 def concepts_and_codebook() -> tuple[Tensor, ...]:
     """In float64, so that rounding cannot change which is the nearest."""
     return tuple(randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(B, T, D), (V, D)])
-
-
-def causal(first: nn.Module) -> nn.Module:
-    return nn.Sequential(first, Past())
 
 
 HALF, QUARTER = [1 / 2, 1 / 2], [1 / 4, 3 / 4]  # what token 0 and token 1 get
@@ -183,10 +170,20 @@ EXERCISES = {
         trunk_and_heads,
         "Return the sum of the heads' losses.",
     ),
+    "shift": Exercise(
+        [2], (tensor([[5, 6, 7]]), 1), [[6, 7, 5]],
+        lambda: (random.choice([noise(), text()]), random.randint(-3, 3)),
+        "Position t gets what was at t+k. Move only the positions.",
+    ),
+    "valid": Exercise(
+        [2], (tensor([[1, 0, 1, 1, 1]]), 2, 0), [[0, 0, 1, 0]],
+        lambda: (text(), random.randint(2, 4), 0),
+        "An end-of-text belongs to the document that it closes. A sequence may have none.",
+    ),
     "masked_head_loss": Exercise(
         [2], (logits_of(HALF, HALF, QUARTER, HALF), tensor([[0, 1, 0, 0, 0]]), 2, 1), 1.386,
         lambda: (noise(V), text(), random.randint(2, 4), 0),
-        "An end-of-text belongs to the document that it closes.",
+        "Shift the tokens before you drop the last position.",
     ),
     "latent_loss": Exercise(
         [3, 4], (add, line(1, 3, 6), line(9, 1, 1)), 1,
@@ -205,12 +202,12 @@ EXERCISES = {
     ),
     "upper_loss": Exercise(
         [4], (lambda h: h, lambda u: u + 1, line(1, 2, 4, 3), 2), 0.75,
-        lambda: (causal(nn.Linear(D, D)), nn.Linear(D, D), noise(), random.randint(1, 4)),
+        lambda: (Causal(nn.Linear(D, D)), nn.Linear(D, D), noise(), random.randint(1, 4)),
         "Give swa the whole sequence. The last k positions have no target.",
     ),
     "combined_loss": Exercise(
-        [4], (lambda h: h, add, tensor([[[0, math.log(2)]]]), tensor([[0, 1]])), 0.223,
-        lambda: (causal(nn.Linear(D, D)), nn.Bilinear(D, D, V), noise(), text()),
+        [4], (lambda h: h, add, logits_of([1, 2]), tensor([[0, 1]])), 0.223,
+        lambda: (Causal(nn.Linear(D, D)), nn.Bilinear(D, D, V), noise(), text()),
         "The head takes h and then u, and position t predicts token t+1.",
     ),
     "bags": Exercise(
@@ -225,7 +222,7 @@ EXERCISES = {
     ),
     "revlm_loss": Exercise(
         [5], (line(6, 4, 9), lambda x: x.cumsum(1).float()[..., None], tensor([[1, 2, 3, 4]])), 0.5,
-        lambda: (noise(), causal(nn.Embedding(V, D)), text()),
+        lambda: (noise(), Causal(nn.Embedding(V, D)), text()),
         "The teacher reads from the right, and for t it has read x_{t+2} but not x_{t+1}.",
     ),
     "vq_loss": Exercise(
@@ -245,12 +242,12 @@ EXERCISES = {
     ),
     "acceptance": Exercise(
         [7], P_AND_Q, 0.7,
-        distributions,
+        lambda: tuple(np.random.default_rng().dirichlet([1] * V, size=2)),
         "Try a drafter that equals p, and one that is certain.",
     ),
     "tempting_distribution": Exercise(
         [7], P_AND_Q, [0.74, 0.26],
-        distributions,
+        lambda: tuple(np.random.default_rng().dirichlet([1] * V, size=2)),
         "A token can arrive in two ways: as an accepted draft, or after a rejection.",
     ),
     "best_length": Exercise(
@@ -269,7 +266,3 @@ EXERCISES = {
         "The nearest match counts. Does a shift wrap round?",
     ),
 }  # fmt: skip
-
-
-def of_lesson(number: int) -> list[str]:
-    return [name for name, exercise in EXERCISES.items() if number in exercise.lessons]

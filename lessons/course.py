@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import matplotlib.pyplot as plt
 import torch
@@ -22,7 +22,6 @@ SEED = int(os.environ.get("LESSON_SEED", "0"))
 QUICK = "LESSON_QUICK" in os.environ  # for tests and grading: every line runs, but no model has time to learn
 # A model of text that trains in under a minute.
 SMALL = dict(layers=2, width=64, ffn=192, seq_len=64, batch_size=16, steps=300)
-M = TypeVar("M", bound=nf.Objective)
 
 torch.manual_seed(SEED)
 plt.rcParams.update({"figure.figsize": (7, 3), "figure.dpi": 80, "figure.constrained_layout.use": True})
@@ -39,7 +38,7 @@ def setup(script: type[nf.Objective], **flags: Any) -> tuple[Any, nf.Corpus]:
     return configure(script, _flags(flags))
 
 
-def train(script: type[M], **flags: Any) -> M:
+def train(script: type[nf.Objective], **flags: Any) -> Any:
     """`python SCRIPT --flag value ...`, on the CPU."""
     return nf.train(script, **_flags(flags))
 

@@ -6,9 +6,7 @@ python lessons/execute.py --save           all of them, keeping their outputs fo
 
 import argparse
 import os
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -51,15 +49,16 @@ def main() -> None:
     if unknown := set(args.lessons) - LESSONS.keys():
         parser.error(f"there is no lesson {min(unknown)}")
     for number in args.lessons or LESSONS:
-        started = time.perf_counter()
+        before = os.times()
         notebook = nbformat.read(LESSONS[number], as_version=4)
         execute(notebook, dict(LESSON_SEED=str(args.seed)))
         statements = [line for line in printed(notebook.cells) if line.startswith(("✓ ", "✗ "))]
-        print(f"{LESSONS[number].name}, {time.perf_counter() - started:.0f} s", *statements, sep="\n  ", flush=True)
+        seconds = sum(os.times()[2:4]) - sum(before[2:4])  # the user and system time of child processes: the kernel
+        print(f"{LESSONS[number].name}, {seconds:.0f} s of CPU time", *statements, sep="\n  ", flush=True)
         failed |= any(line.startswith("✗") for line in statements)
         if args.save:
             save(notebook, LESSONS[number])
-    sys.exit(failed)
+    parser.exit(failed)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ steps of training. The checks are those beside this file, whatever the notebook'
 import argparse
 import json
 import re
-import sys
 import tempfile
 from pathlib import Path
 
@@ -22,7 +21,8 @@ SECONDS = 300  # for a cell
 REPORT = """
 import json as _json, pathlib as _pathlib, runpy as _runpy
 _checks = _runpy.run_path({checks!r})
-_outcomes = {{name: _checks["outcome"](name, globals().get(name)) for name in _checks["of_lesson"]({lesson})}}
+_names = [name for name, exercise in _checks["EXERCISES"].items() if {lesson} in exercise.lessons]
+_outcomes = {{name: _checks["outcome"](name, globals().get(name)) for name in _names}}
 _pathlib.Path({report!r}).write_text(_json.dumps(_outcomes))
 """
 
@@ -56,7 +56,7 @@ def main() -> None:
         for name, outcome in grade(path).items():
             print(printable(f"  {name}: {outcome}"), flush=True)
             failed |= outcome != "Right."
-    sys.exit(failed)
+    parser.exit(failed)
 
 
 if __name__ == "__main__":

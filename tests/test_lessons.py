@@ -27,11 +27,21 @@ def read(number):
     return nbformat.read(LESSONS[number], as_version=4)
 
 
+def of_lesson(number):
+    return [name for name, exercise in EXERCISES.items() if number in exercise.lessons]
+
+
+def typed(name):
+    """The solution, as if a student had typed it."""
+    exec(inspect.getsource(SOLUTIONS[name]), scope := SOLUTIONS[name].__globals__.copy())
+    return scope[name]
+
+
 @every_lesson
 @pytest.mark.slow
 def test_a_lesson_runs(number):
     EXECUTE["execute"](notebook := read(number), dict(LESSON_QUICK="1"))
-    assert EXECUTE["printed"](notebook.cells).count("Not tried yet.") == len(CHECKS["of_lesson"](number))
+    assert EXECUTE["printed"](notebook.cells).count("Not tried yet.") == len(of_lesson(number))
 
 
 @every_lesson
@@ -45,13 +55,39 @@ def test_each_exercise_stands_under_its_equation_and_its_worked_example(number):
             assert "$$" in above.source
             stated = re.findall(r"-?\d+(?:\.\d+)?", above.source.split("By hand")[1].replace("−", "-"))
             assert {f"{x:g}" for x in torch.tensor(EXERCISES[stub.name].by_hand).flatten().tolist()} <= set(stated)
-    assert names == CHECKS["of_lesson"](number)
+    assert names == of_lesson(number)
 
 
 @pytest.mark.parametrize("name", EXERCISES)
 def test_a_solution_gives_the_example_worked_by_hand_and_that_alone_is_not_enough(name):
-    assert outcome(name, SOLUTIONS[name]) == "Right."
+    assert outcome(name, typed(name)) == "Right."
     assert outcome(name, lambda *_: EXERCISES[name].by_hand).startswith("Not yet. It gets the worked example")
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+def test_a_borrowed_solution_earns_no_mark(name):
+    for answer in (SOLUTIONS[name], lambda *arguments: SOLUTIONS[name](*arguments)):
+        assert "Write your own" in outcome(name, answer)
+
+
+def test_the_scripts_shift_and_valid_are_the_solutions_and_earn_no_mark_but_may_be_built_on():
+    def valid(tokens, k, end_of_text):
+        return nf.Batch.of(tokens, end_of_text).valid(k)
+
+    def masked_head_loss(logits, tokens, k, end_of_text):
+        mask = valid(tokens, k, end_of_text)
+        return torch.nn.functional.cross_entropy(logits[mask], nf.shift(tokens, k)[:, :-1][mask])
+
+    for name, scripts in {"shift": nf.shift, "valid": valid}.items():
+        assert "Write your own" in outcome(name, scripts)
+        for arguments in (EXERCISES[name].draw() for _ in range(50)):
+            assert torch.equal(SOLUTIONS[name](*arguments), scripts(*arguments))
+    assert outcome("masked_head_loss", masked_head_loss) == "Right."
+
+
+def test_a_wrong_value_is_shown_beside_the_one_worked_by_hand():
+    assert "By hand it is 1, but yours gives 2.5." in outcome("latent_loss", lambda f, h, e: h.diff(dim=1).mean())
+    assert "By hand it is [[6, 7, 5]], but yours gives [[7.0, 5.0, 6.0]]." in outcome("shift", lambda x, k: x.roll(k))
 
 
 def test_the_solutions_send_the_gradients_that_hilp_py_does():
@@ -163,6 +199,7 @@ def test_grading_fails_unless_every_answer_is_right(tmp_path):
     # The solution stands in for an exercise that is skipped or wrong, and earns no mark.
     skipped = "@exercise\ndef vq_loss(c, codebook): raise NotImplementedError"
     assert grade(solutions.replace("c[:, 1:].detach()", "c[:, 1:]"), skipped, "print('Right.')") == (1, 1)
+    assert grade("from solutions.lesson6 import *") == (1, 0)
     assert grade(solutions, "import os; os._exit(0)") == (1, 0)
 
 

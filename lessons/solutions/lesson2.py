@@ -24,10 +24,19 @@ def per_head_backward(trunk: Callable, heads: list[Callable], x: Tensor) -> floa
     return total
 
 
-def masked_head_loss(logits: Tensor, tokens: Tensor, k: int, end_of_text: int) -> Tensor:
+def shift(x: Tensor, k: int) -> Tensor:
+    return x.roll(-k, dims=1)
+
+
+def valid(tokens: Tensor, k: int, end_of_text: int) -> Tensor:
     ends = (tokens == end_of_text).long()  # (B, T+1)
     document = ends.cumsum(1) - ends  # how many documents ended before each token, (B, T+1)
-    valid = document[:, :-k] == document[:, k:]  # (B, T+1-k)
-    targets = tokens[:, k:]  # (B, T+1-k)
-    scored = logits[:, : targets.size(1)]  # (B, T+1-k, V)
-    return F.cross_entropy(scored[valid], targets[valid])
+    mask = shift(document, k) == document  # (B, T+1)
+    mask[:, -k:] = False  # these wrapped round
+    return mask[:, :-1]  # the last token is no input, (B, T)
+
+
+def masked_head_loss(logits: Tensor, tokens: Tensor, k: int, end_of_text: int) -> Tensor:
+    targets = shift(tokens, k)[:, :-1]  # (B, T)
+    mask = valid(tokens, k, end_of_text)  # (B, T)
+    return F.cross_entropy(logits[mask], targets[mask])
