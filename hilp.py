@@ -256,7 +256,7 @@ class HiLP(nf.Objective):
         u_hat = self.upper_dynamics(u)  # position t holds u^_{t+k}, (B, T, D)
         upper = prediction_error(u_hat, u, cfg.lookahead, batch)  # Eq. D
 
-        # The combined head. Beyond the paper's reason for it, we find that it keeps u from collapsing (lesson 4).
+        # The combined head. Beyond the paper's reason for it, we find that it slows u's collapse (lesson 4).
         combined = h.new_zeros(())
         if cfg.combined_head:
             sg_h = h.detach()  # the backbone has a next-token loss already, and a second one would compete with it
