@@ -50,8 +50,7 @@ from nanofuture.training.settings import corpus_of
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE / "examples"))
-import topics  # noqa: E402
-from claims import EXPERIMENTS, FIGURE_3, HILP_TABLES, SIX, rolled_out  # noqa: E402
+from claims import EXPERIMENTS, FIGURE_3, HILP_TABLES, SIX, rolled_out, topics  # noqa: E402
 
 METHODS = list(SIX.values())  # in the order of their colours
 SWEEP = """Any scripts, tuned alike, and judged against the first on fresh seeds. See docs/sweep.md.

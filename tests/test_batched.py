@@ -90,7 +90,7 @@ def test_samples_differ_within_and_between_seeds_and_can_be_trained_on(run, tmp_
 
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
-    [("a.txt", b"\n \n", "no prompts"), ("a.jsonl", b'{"q": "a"}', '"prompt"'), ("a.txt", b"caf\xe9", "not UTF-8")],
+    [("a.txt", b"\n \n", "no prompts"), ("a.jsonl", b'{"q": "a"}', "'prompt'"), ("a.txt", b"caf\xe9", "not UTF-8")],
 )
 def test_a_bad_file_of_prompts_is_named(name, content, cause, run, tmp_path):
     assert "not a file" in refusal(HiLP, "sample", run, "--prompts", tmp_path / name)

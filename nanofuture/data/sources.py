@@ -108,7 +108,7 @@ def text_of(record: Any, fields: Sequence[str], as_text: Callable[[Any], Any] = 
     texts = []
     for field in fields:
         if field not in record:
-            advice = FOR_TEXT if field == "text" else "name one of those, or mend that record"
+            advice = FOR_TEXT if field == "text" else "add that field, or correct its name"
             raise UserError(f"it has no field {field!r}, only {list(record)!r:.200}; {advice}")
         if not isinstance(text := as_text(record[field]), str):
             raise UserError(f"it has {text!r:.40} in {field!r}, not text; mend or drop that record")
