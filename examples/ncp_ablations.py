@@ -22,9 +22,8 @@ from torch.utils.checkpoint import checkpoint
 
 import nanofuture as nf
 
-sys.path.append(str(Path(__file__).parents[1]))  # where the scripts are
+sys.path.append(str(Path(__file__).parents[1]))  # where ncp.py is
 import ncp  # noqa: E402
-from mtp import DeepSeekModule  # noqa: E402
 
 
 @dataclass
@@ -49,6 +48,24 @@ class Config(ncp.Config):
     @classmethod
     def stored_flags(cls, flags: dict[str, Any]) -> dict[str, Any]:
         return flags  # this file has all that ncp.py has dropped
+
+
+class DeepSeekModule(nn.Module):
+    """As in mtp.py: a head that reads the state of the head before it, and that head's target."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        D = cfg.width
+        self.e_norm = nf.RMSNorm(D)
+        self.h_norm = nf.RMSNorm(D)
+        self.M = nf.linear(2 * D, D)
+        self.block = nf.Block(cfg)
+        self.norm = nf.RMSNorm(D)
+
+    def forward(self, h: Tensor, e: Tensor, cache: nf.Cache | None) -> Tensor:
+        x = torch.cat([self.e_norm(e), self.h_norm(h)], dim=-1)  # (B, T, 2D)
+        x = self.M(x).to(h.dtype)  # (B, T, D); under autocast M gives bf16, but a residual stream stays in fp32
+        return self.norm(self.block(x, cache))
 
 
 class AttnRes(nn.Module):
@@ -138,7 +155,7 @@ class NCP(ncp.NCP):
         self.lm = AttnResLM(cfg) if cfg.residuals == "attnres" else ncp.ConceptLM(cfg)
 
         # Heads for x_{t+2}, x_{t+3}, ..., and for each a gate g through which it reads c^.
-        head: Any = DeepSeekModule if cfg.mtp_variant == "deepseek" else nf.Block
+        head = DeepSeekModule if cfg.mtp_variant == "deepseek" else nf.Block
         self.heads = nn.ModuleList(head(cfg) for _ in range(cfg.future_tokens - 1))
         self.g = nn.Parameter(torch.zeros(len(self.heads), cfg.width)) if cfg.concept_gate else None
 
