@@ -6,7 +6,6 @@ are the only ones that are drafted. Validation, decoding and checkpoints see the
 """
 
 import io
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -16,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from nanofuture import Batch, Objective, Unembedding, UserError
 from nanofuture.base.console import notice
@@ -122,7 +121,7 @@ class FrozenLM(StandIn):
     def __init__(self, lm: nn.Module, room: float, file: IO[bytes]) -> None:
         super().__init__(lm)
         self.room, self.file = room, file
-        self.kept: dict[tuple[Any, ...], int] = {}  # where each starts in the file
+        self.kept: dict[tuple[Any, ...], tuple[int, int, TreeSpec]] = {}  # each one's start, size and structure
 
     def states(self, tokens: Tensor, *others: Any, **options: Any) -> Any:
         return self._remembered(self.real.states, tokens, *others, **options)
@@ -135,15 +134,18 @@ class FrozenLM(StandIn):
             return compute(tokens, *others, **options)
         key = (compute, tokens.shape, tokens.cpu().numpy().tobytes())
         if key in self.kept:
-            self.file.seek(self.kept[key])
-            return pickle.load(self.file)  # the file has no name, so it holds only what is written below
+            start, size, structure = self.kept[key]
+            self.file.seek(start)
+            tensors = torch.load(io.BytesIO(self.file.read(size)), weights_only=True)
+            return tree_unflatten([x.to(tokens.device) for x in tensors], structure)
         states = compute(tokens)
-        size = sum(x.nbytes for x in tree_leaves(states))
+        tensors, structure = tree_flatten(states)
+        size = sum(x.nbytes for x in tensors)
         if size <= self.room:
+            torch.save([x.cpu() for x in tensors], saved := io.BytesIO())
             self.room -= size
             try:
-                self.kept[key] = self.file.seek(0, io.SEEK_END)
-                pickle.dump(states, self.file)
+                self.kept[key] = self.file.seek(0, io.SEEK_END), self.file.write(saved.getbuffer()), structure
                 self.file.flush()
             except OSError:
                 self.give_up_the_disk()
