@@ -1,7 +1,5 @@
 """Every script takes every kind of data."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from methods import OBJECTIVES, SHAPE, needs
@@ -14,19 +12,7 @@ from ntp import NTP
 pytest.importorskip("transformers")
 from test_chats import chat, edited, written  # noqa: E402
 from test_pretrained import TOKENS, reference, saved  # noqa: E402
-
-HANDOVER = "{% if add_generation_prompt %}<s>assistant:{% endif %}"
-PLAIN = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}<|user|>{% endfor %}" + HANDOVER
-
-
-def with_template(folder, template):
-    Path(saved(folder), "chat_template.jinja").write_text(template)
-    return str(folder)
-
-
-@pytest.fixture(scope="module")
-def plain(tmp_path_factory):
-    return with_template(tmp_path_factory.mktemp("plain"), PLAIN)
+from test_records import plain  # noqa: E402, F401
 
 
 def uneven_chats(path):
@@ -35,7 +21,7 @@ def uneven_chats(path):
 
 @pytest.mark.parametrize("kind", ["text", "task", "pairs", "chats"])
 @pytest.mark.parametrize("script", OBJECTIVES)
-def test_every_script_takes_every_kind_of_data(script, kind, plain, text, tmp_path):
+def test_every_script_takes_every_kind_of_data(script, kind, plain, text, tmp_path):  # noqa: F811
     cls = OBJECTIVES[script]
     pairs = [{"q": f"{i}=", "a": "abcdefg" * (1 + i % 9)} for i in range(60)]
     (tmp_path / "task.py").write_text(
